@@ -1,0 +1,65 @@
+"""Spin transforms and exact deflection on the sphere, batched, each with its adjoint."""
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from torchlens.errors import InputError
+from torchlens.sphere.alm import almxfl, dot, lmax_of, n_alm, resize, spectrum
+from torchlens.sphere.engines import Engine, get_engine
+from torchlens.sphere.grid import Grid
+from torchlens.sphere.transform import Transform
+
+__all__ = [
+    "Engine",
+    "Grid",
+    "Transform",
+    "almxfl",
+    "deflection",
+    "dot",
+    "get_engine",
+    "lmax_of",
+    "n_alm",
+    "resize",
+    "rings",
+    "spectrum",
+]
+
+
+def rings(
+    grid: Grid,
+    lmax: int,
+    *,
+    weighted: bool = False,
+    device: str | torch.device | None = None,
+    engine: str | None = None,
+    precision: str = "single",
+) -> Transform:
+    """Synthesis on a grid. With `weighted`, maps are times the quadrature weights: the adjoint is analysis."""
+    return get_engine(device, engine, precision).rings(grid, _checked(lmax), weighted)
+
+
+def deflection(
+    grid: Grid,
+    lmax: int,
+    phi: ArrayLike | Tensor,
+    curl: ArrayLike | Tensor | None = None,
+    *,
+    device: str | torch.device | None = None,
+    engine: str | None = None,
+    precision: str = "single",
+) -> Transform:
+    """Synthesis at the grid's points deflected by a lensing potential, planned once for many calls."""
+    chosen = get_engine(device, engine, precision)
+    potentials = [chosen.tensor(alm, complex=True) for alm in (phi, curl) if alm is not None]
+    if any(alm.shape != potentials[0].shape or alm.ndim != 1 for alm in potentials):
+        raise InputError("phi and curl must each be one alm, of the same length.")
+    if not all(alm.isfinite().all() for alm in potentials):
+        raise InputError("The potential has NaN or infinite coefficients.")
+    return chosen.deflection(grid, _checked(lmax), *potentials)
+
+
+def _checked(lmax: int) -> int:
+    if lmax < 4 or lmax != int(lmax):
+        raise InputError(f"lmax must be an integer of at least 4, not {lmax}.")
+    return int(lmax)

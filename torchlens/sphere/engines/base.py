@@ -1,0 +1,72 @@
+"""What an engine is: a device, a precision, and a maker of transforms."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from torchlens.errors import InputError
+from torchlens.sphere.alm import almxfl, lmax_of
+from torchlens.sphere.grid import Grid
+from torchlens.sphere.memory import free_memory
+from torchlens.sphere.transform import Transform
+
+DTYPES = {"single": (torch.float32, torch.complex64), "double": (torch.float64, torch.complex128)}
+
+
+class Engine(ABC):
+    name: ClassVar[str]
+
+    def __init__(self, device: torch.device, precision: str) -> None:
+        self.device, self.precision = device, precision
+        self.real, self.complex = DTYPES[precision]
+
+    @abstractmethod
+    def rings(self, grid: Grid, lmax: int, weighted: bool = False) -> Transform:
+        """Synthesis on the grid; if `weighted`, times the quadrature weights, so the adjoint is analysis.
+
+        Callers ask again for the same grid and lmax: an engine keeps any costly table itself.
+        """
+
+    @abstractmethod
+    def displaced(self, grid: Grid, lmax: int, displacement: Tensor) -> Transform:
+        """Synthesis at the grid's points moved along geodesics by a `(2, npix)` spin-1 map.
+
+        Spin fields are carried back to the grid's own basis: `exp(i s gamma) S_s(alm)(n')`.
+        """
+
+    def deflection(self, grid: Grid, lmax: int, phi: Tensor, curl: Tensor | None = None) -> Transform:
+        """Synthesis at the points deflected by the gradient of phi and the curl of `curl`."""
+        potentials = torch.stack([phi, torch.zeros_like(phi) if curl is None else curl])
+        ell = np.arange(lmax_of(phi) + 1.0)
+        deflection = almxfl(potentials, np.sqrt(ell * (ell + 1)))
+        return self.displaced(grid, lmax, self.rings(grid, lmax_of(phi)).synthesis(deflection, 1))
+
+    def lensing_grid(self, lmax: int) -> Grid:
+        """The grid with exact quadrature up to lmax on which this engine is fastest."""
+        return Grid.gauss_legendre(lmax, thinned=True)
+
+    def workspace(self, grid: Grid, lmax: int) -> int:
+        """Bytes on the device that one planned deflection needs besides its input and output."""
+        return (10 * grid.npix + 40 * lmax**2) * self.real.itemsize
+
+    def batches(self, count: int, bytes_each: int) -> Iterator[slice]:
+        """Slices of a batch that fit in the free memory. A CPU gains nothing from more than one item."""
+        size = 1 if self.device.type == "cpu" else max(1, free_memory(self.device) // (2 * bytes_each))
+        return (slice(start, start + size) for start in range(0, count, size))
+
+    def tensor(self, values: ArrayLike | Tensor, complex: bool = False) -> Tensor:
+        """The values on this device in this precision, copied only if need be."""
+        if not isinstance(values, Tensor):
+            array = np.asarray(values)
+            if array.dtype.kind not in "biufc":
+                raise InputError(f"Expected an array of numbers, not of {array.dtype}.")
+            # torch takes neither FITS byte order, nor negative strides, nor read-only memory.
+            values = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CW"))
+        if values.is_complex() and not complex:
+            raise InputError("Maps must be real.")
+        return values.detach().to(self.device, self.complex if complex else self.real).resolve_conj()

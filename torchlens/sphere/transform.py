@@ -1,0 +1,112 @@
+"""The operator that every engine supplies: harmonic coefficients to values at a grid's points."""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from torchlens.errors import InputError
+from torchlens.sphere.alm import almxfl, n_alm
+from torchlens.sphere.grid import Grid
+
+if TYPE_CHECKING:
+    from torchlens.sphere.engines.base import Engine
+
+MAX_SPIN = 3
+
+
+def n_components(spin: int) -> int:
+    """A scalar has one component; a spin field has (G, C) as alm and (real, imaginary) as maps."""
+    return 2 if spin else 1
+
+
+class Transform(ABC):
+    """Synthesis at the points of a grid, which may be deflected, and its exact adjoint.
+
+    Spin 0 is `sum a Y`, and spin s > 0 is `-sum (G + iC) sY`. Alm have shape `(..., c, n_alm)` and
+    maps `(..., c, npix)`, with c = `n_components(spin)`. Synthesis ignores l < spin and the imaginary
+    part at m = 0, and the adjoint returns zero there. The adjoint is for the plain sum over pixels and
+    `alm.dot`. Inputs are never modified.
+
+    Engines implement the underscored methods, on contiguous tensors with one batch axis, for spins
+    up to MAX_SPIN + 1.
+    """
+
+    def __init__(self, engine: "Engine", grid: Grid, lmax: int) -> None:
+        self.engine, self.grid, self.lmax = engine, grid, lmax
+
+    def synthesis(self, alm: ArrayLike | Tensor, spin: int = 0) -> Tensor:
+        """Maps of the fields with these coefficients."""
+        flat, batch = self._alm(alm, spin)
+        return self._synthesis(flat, spin).reshape(*batch, n_components(spin), self.grid.npix)
+
+    def adjoint(self, maps: ArrayLike | Tensor, spin: int = 0) -> Tensor:
+        """The adjoint of `synthesis`."""
+        flat, batch = self._maps(maps, spin)
+        return self._adjoint(flat, spin).reshape(*batch, n_components(spin), n_alm(self.lmax))
+
+    def gradient(self, alm: ArrayLike | Tensor, maps: ArrayLike | Tensor, spin: int = 0) -> Tensor:
+        """The vector field `sum maps * grad(synthesis(alm))`, summed over components and the batch.
+
+        The gradient is the covariant one at the (deflected) points, carried back to the grid like the
+        field itself. The result, `(2, npix)`, has the theta and phi components: a spin-1 map.
+        """
+        flat_alm, batch = self._alm(alm, spin)
+        flat_maps, other = self._maps(maps, spin)
+        if batch != other:
+            raise InputError(f"The alm have batch shape {batch} but the maps {other}.")
+        return self._gradient(flat_alm, flat_maps, spin)
+
+    @abstractmethod
+    def _synthesis(self, alm: Tensor, spin: int) -> Tensor: ...
+
+    @abstractmethod
+    def _adjoint(self, maps: Tensor, spin: int) -> Tensor: ...
+
+    def _gradient(self, alm: Tensor, maps: Tensor, spin: int) -> Tensor:
+        """From the fields of spin s + 1 and s - 1: `-(conj(r) eth f + r conj(ethbar f)) / 2`."""
+        ell = np.arange(self.lmax + 1.0)
+        total = maps.new_zeros(2, self.grid.npix)
+        for part in self.engine.batches(len(alm), 6 * maps[0].nbytes):
+            f, r = alm[part], maps[part]
+            raised = almxfl(f, np.sqrt(np.maximum((ell - spin) * (ell + spin + 1), 0)))
+            if spin == 0:
+                legs = self._synthesis(torch.cat([raised, torch.zeros_like(raised)], 1), 1)
+                for leg, weight in zip(legs, r, strict=True):
+                    total.addcmul_(leg, weight)
+                continue
+            _add_conjugate_products(total, r, self._synthesis(raised, spin + 1), -0.5)
+            lowered = almxfl(f, np.sqrt(np.maximum((ell + spin) * (ell - spin + 1), 0)))
+            if spin == 1:  # spin 0 has the other sign convention, and one component to a map
+                legs = -self._synthesis(lowered.reshape(-1, 1, f.shape[-1]), 0).reshape(r.shape)
+            else:
+                legs = self._synthesis(lowered, spin - 1)
+            _add_conjugate_products(total, legs, r, 0.5)
+        return total
+
+    def _alm(self, alm: ArrayLike | Tensor, spin: int) -> tuple[Tensor, tuple[int, ...]]:
+        return _flatten(self.engine.tensor(alm, complex=True), spin, n_alm(self.lmax), "alm")
+
+    def _maps(self, maps: ArrayLike | Tensor, spin: int) -> tuple[Tensor, tuple[int, ...]]:
+        return _flatten(self.engine.tensor(maps), spin, self.grid.npix, "maps")
+
+
+def _flatten(values: Tensor, spin: int, size: int, what: str) -> tuple[Tensor, tuple[int, ...]]:
+    if spin not in range(MAX_SPIN + 1):
+        raise InputError(f"The spin must be 0 to {MAX_SPIN}, not {spin}.")
+    core = (n_components(spin), size)
+    if values.shape[-2:] != core or values.numel() == 0:
+        raise InputError(
+            f"Spin-{spin} {what} need shape (..., {core[0]}, {size}) here, not {tuple(values.shape)}."
+        )
+    return values.reshape(-1, *core).contiguous(), tuple(values.shape[:-2])
+
+
+def _add_conjugate_products(total: Tensor, a: Tensor, b: Tensor, factor: float) -> None:
+    """total += factor * sum conj(a) b, on (real, imaginary) planes and without temporaries."""
+    for (a_re, a_im), (b_re, b_im) in zip(a, b, strict=True):
+        total[0].addcmul_(a_re, b_re, value=factor).addcmul_(a_im, b_im, value=factor)
+        total[1].addcmul_(a_re, b_im, value=factor).addcmul_(a_im, b_re, value=-factor)
