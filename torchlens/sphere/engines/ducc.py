@@ -1,4 +1,9 @@
-"""The CPU engine, on ducc0. In double precision it is the reference for the others."""
+"""The CPU engine, on ducc0. In double precision it is the reference for the others.
+
+Large arrays come from NumPy, which asks for huge pages: they fault in several times faster than torch's.
+"""
+
+from typing import TYPE_CHECKING
 
 import ducc0
 import numpy as np
@@ -11,7 +16,10 @@ from torchlens.sphere.engines.base import Engine
 from torchlens.sphere.grid import Grid
 from torchlens.sphere.transform import Transform
 
-EPSILON = {"single": 3e-6, "double": 1e-11}
+if TYPE_CHECKING:
+    from torchlens.sphere.engines.ducc_planned import PlannedDeflection
+
+EPSILON = 1e-11
 
 
 def geometry(grid: Grid) -> dict:
@@ -30,48 +38,57 @@ class DuccRings(Transform):
         self.options = geometry(grid) | {"lmax": lmax, "ringfactor": grid.weights if weighted else None}
 
     def _synthesis(self, alm: Tensor, spin: int) -> Tensor:
-        maps = torch.empty(*alm.shape[:2], self.grid.npix, dtype=self.engine.real)
-        ducc0.sht.synthesis(alm=alm.numpy(), map=maps.numpy(), spin=spin, **self.options)
-        return maps
+        maps = np.empty((*alm.shape[:2], self.grid.npix), alm.numpy().real.dtype)
+        ducc0.sht.synthesis(alm=alm.numpy(), map=maps, spin=spin, **self.options)
+        return torch.from_numpy(maps)
 
     def _adjoint(self, maps: Tensor, spin: int) -> Tensor:
-        alm = torch.empty(*maps.shape[:2], n_alm(self.lmax), dtype=self.engine.complex)
-        ducc0.sht.adjoint_synthesis(map=maps.numpy(), alm=alm.numpy(), spin=spin, **self.options)
-        return alm
+        alm = np.empty((*maps.shape[:2], n_alm(self.lmax)), np.result_type(maps.numpy(), np.complex64))
+        ducc0.sht.adjoint_synthesis(map=maps.numpy(), alm=alm, spin=spin, **self.options)
+        return torch.from_numpy(alm)
 
 
-class DuccDeflection(Transform):
+class ReferenceDeflection(Transform):
+    """Double precision, by plain ducc0 calls."""
+
+    @staticmethod
+    def workspace(grid: Grid, lmax: int) -> int:
+        """Bytes of the angles, of a gradient's legs, and of ducc0's sorted points and oversampled grid."""
+        return 96 * grid.npix + 320 * lmax**2
+
     def __init__(self, engine: Engine, grid: Grid, lmax: int, displacement: Tensor) -> None:
         super().__init__(engine, grid, lmax)
-        angles = ducc0.misc.get_deflected_angles(
-            deflect=displacement.T.double().numpy(), calc_rotation=True, **geometry(grid)
+        self.angles = ducc0.misc.get_deflected_angles(
+            deflect=displacement.numpy().T, calc_rotation=True, **geometry(grid)
         )
-        self.gamma = torch.from_numpy(angles[:, 2]).to(engine.real)
+        self.angles[:, 1] %= 2 * np.pi  # ducc0 wraps only once, which is too little for some phi0
         self.options = {
-            "loc": angles[:, :2],
+            "loc": self.angles[:, :2],
             "lmax": lmax,
-            "epsilon": EPSILON[engine.precision],
+            "epsilon": EPSILON,
             "nthreads": torch.get_num_threads(),
         }
 
-    def _rotated(self, field: Tensor, spin: int) -> Tensor:
-        if spin == 0:
-            return field
-        cos, sin = torch.cos(spin * self.gamma), torch.sin(spin * self.gamma)
-        return torch.stack([cos * field[0] - sin * field[1], sin * field[0] + cos * field[1]])
+    def _rotate(self, field: np.ndarray, spin: int) -> np.ndarray:
+        """Multiply by exp(i spin gamma), in place."""
+        if spin:
+            rotated = np.exp(1j * spin * self.angles[:, 2])
+            rotated *= field[0] + 1j * field[1]
+            field[0], field[1] = rotated.real, rotated.imag
+        return field
 
     def _synthesis(self, alm: Tensor, spin: int) -> Tensor:
-        maps = [ducc0.sht.synthesis_general(alm=one.numpy(), spin=spin, **self.options) for one in alm]
-        return torch.stack([self._rotated(torch.from_numpy(one), spin) for one in maps])
+        maps = np.empty((*alm.shape[:2], self.grid.npix))
+        for one, out in zip(alm.numpy(), maps, strict=True):
+            self._rotate(ducc0.sht.synthesis_general(alm=one, map=out, spin=spin, **self.options), spin)
+        return torch.from_numpy(maps)
 
     def _adjoint(self, maps: Tensor, spin: int) -> Tensor:
-        alm = [
-            ducc0.sht.adjoint_synthesis_general(
-                map=self._rotated(one, -spin).numpy(), spin=spin, **self.options
-            )
-            for one in maps
-        ]
-        return torch.from_numpy(np.stack(alm))
+        alm = np.empty((*maps.shape[:2], n_alm(self.lmax)), complex)
+        for one, out in zip(maps.numpy(), alm, strict=True):
+            field = self._rotate(one.copy(), -spin)
+            ducc0.sht.adjoint_synthesis_general(map=field, alm=out, spin=spin, **self.options)
+        return torch.from_numpy(alm)
 
 
 class DuccEngine(Engine):
@@ -86,4 +103,18 @@ class DuccEngine(Engine):
         return DuccRings(self, grid, lmax, weighted)
 
     def displaced(self, grid: Grid, lmax: int, displacement: Tensor) -> Transform:
-        return DuccDeflection(self, grid, lmax, displacement)
+        displacement = self.tensor(displacement)
+        # The kernels check no bounds.
+        if displacement.shape != (2, grid.npix) or not displacement.sum().isfinite():
+            raise InputError(f"The displacement must be finite and of shape (2, {grid.npix}).")
+        return self._deflection()(self, grid, lmax, displacement)
+
+    def workspace(self, grid: Grid, lmax: int) -> int:
+        return self._deflection().workspace(grid, lmax)
+
+    def _deflection(self) -> "type[ReferenceDeflection | PlannedDeflection]":
+        if self.precision == "double":
+            return ReferenceDeflection
+        from torchlens.sphere.engines.ducc_planned import PlannedDeflection  # imports Numba
+
+        return PlannedDeflection

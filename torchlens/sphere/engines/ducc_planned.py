@@ -1,0 +1,279 @@
+"""Single-precision deflection on the CPU, planned once (Reinecke, Belkner and Carron 2023).
+
+Synthesis has two stages. For a few orders m at a time, ducc0's Legendre sums on an equiangular grid
+are deconvolved and oversampled in theta. Then, for one band of rings at a time, they are transformed
+in phi and interpolated. So the oversampled map never exists whole, and polar bands, which have no
+high orders, are short.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache
+
+import ducc0
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchlens.sphere.alm import n_alm
+from torchlens.sphere.engines import stencil
+from torchlens.sphere.engines.base import Engine
+from torchlens.sphere.engines.stencil import OVERSAMPLING, TAPS, deconvolution
+from torchlens.sphere.grid import Grid
+from torchlens.sphere.transform import Transform
+
+ORDERS = 32  # in one Legendre call
+ROWS = 64  # of a band, which shares TAPS - 1 with the next
+HEIGHT = ROWS - TAPS + 1
+HALO = TAPS // 2
+BLOCK = 2**17  # points in one step of the plan
+
+
+def _parallel(function: Callable, items: Iterable) -> list:
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(function, items))
+
+
+def _fast_length(least: float) -> int:
+    return 2 * ducc0.fft.good_size(int(np.ceil(max(least, 2 * TAPS) / 2)), True)
+
+
+def _fourier(values: NDArray, odd: int, kind: int) -> NDArray:
+    """In place along theta, to (kind 2) or from (kind 3) a cosine series, or a sine series if odd."""
+    real = values.view(np.float32)
+    (ducc0.fft.dst if odd else ducc0.fft.dct)(real, kind, axes=[1], out=real)
+    return values
+
+
+class Colatitudes:
+    """The coarse and the fine equiangular grid, and resampling between them.
+
+    Continued over the poles, order m of a spin-s field is odd in theta if m + s is, and else even.
+    Arrays are `(planes, rings, orders)`.
+    """
+
+    def __init__(self, lmax: int) -> None:
+        self.lmax, self.coarse, self.fine = lmax, _fast_length(lmax + 1), _fast_length(OVERSAMPLING * lmax)
+        self.theta = (np.arange(self.coarse) + 0.5) * np.pi / self.coarse
+        self.k = np.arange(lmax + 1, dtype=np.float32)[:, None]
+        self.filter = (deconvolution(np.pi / self.fine * self.k.astype(float)) / (2 * self.coarse)).astype(
+            "f4"
+        )
+
+    def refine(self, legs: NDArray, odd: int, derivative: bool = False) -> NDArray:
+        """Values on the fine grid and its halo, or their theta derivative. Overwrites legs."""
+        series, factor = _fourier(legs, odd, 2)[:, : self.lmax + 1 - odd], self.filter[odd:]
+        if derivative:
+            series, factor = series[:, 1 - odd :], (self.filter * self.k)[1:] * (1 if odd else -1)
+        first = odd * derivative
+        odd ^= derivative
+        padded = np.zeros((len(legs), self.fine + 2 * HALO, legs.shape[2]), np.complex64)
+        inner = padded[:, HALO:-HALO]
+        np.multiply(series.view("f4"), factor, out=inner[:, first : first + len(factor)].view("f4"))
+        _fourier(inner, odd, 3)
+        padded[:, :HALO] = (-1) ** odd * inner[:, :HALO][:, ::-1]
+        padded[:, -HALO:] = (-1) ** odd * inner[:, -HALO:][:, ::-1]
+        return padded
+
+    def coarsen(self, padded: NDArray, odd: int) -> NDArray:
+        """The adjoint of `refine`, in place."""
+        inner = padded[:, HALO:-HALO]
+        inner[:, :HALO] += (-1) ** odd * padded[:, :HALO][:, ::-1]
+        inner[:, -HALO:] += (-1) ** odd * padded[:, -HALO:][:, ::-1]
+        legs = _fourier(inner, odd, 2)[:, : self.coarse]
+        legs.view("f4")[:, : self.lmax + 1 - odd] *= self.filter[odd:]
+        legs[:, self.lmax + 1 - odd :] = 0
+        return _fourier(legs, odd, 3)
+
+    def eastward(self, legs: NDArray, m: NDArray, spin: int) -> NDArray:
+        """The covariant derivative `(d/dphi + i s cos(theta)) / sin(theta)`. No ring lies on a pole."""
+        east = legs * (1j * m).astype(np.complex64)
+        if spin:
+            connection = (spin * np.cos(self.theta)).astype(np.float32)[:, None]
+            east.view("f4")[0] -= connection * legs.view("f4")[1]
+            east.view("f4")[1] += connection * legs.view("f4")[0]
+        east.view("f4")[:] /= np.sin(self.theta).astype(np.float32)[:, None]
+        return east
+
+
+@dataclass(frozen=True, eq=False)
+class Band:
+    """Some rows of the fine grid. Its legs are `(parity of m, planes, rows, m // 2)`."""
+
+    rows: slice
+    nphi: int
+    filter: NDArray[np.float32]  # for each m that the band has
+
+    def shape(self, planes: int) -> tuple[int, ...]:
+        return 2, planes, self.rows.stop - self.rows.start, (len(self.filter) + 1) // 2
+
+    def blank(self, planes: int) -> NDArray:
+        """Values with their halo in phi. An odd number of cache lines to a row avoids conflicts."""
+        return np.zeros((*self.shape(planes)[1:3], (self.nphi + TAPS + 15) // 32 * 32 + 16), np.float32)
+
+    def synthesis(self, legs: NDArray) -> NDArray:
+        values = self.blank(legs.shape[1])
+        ring, modes = self._views(values)
+        for parity in (0, 1):
+            factor = self.filter[parity::2]
+            np.multiply(legs[parity, ..., : len(factor)], factor, out=modes[..., parity::2])
+        ring[..., 0] = modes[..., 0].real
+        ducc0.fft.r2r_fftpack(ring, [2], real2hermitian=False, forward=False, out=ring)
+        values[..., : HALO - 1] = ring[..., 1 - HALO :]
+        values[..., HALO - 1 + self.nphi :][..., :HALO] = ring[..., :HALO]
+        return values
+
+    def adjoint(self, values: NDArray, legs: NDArray) -> None:
+        ring, modes = self._views(values)
+        ring[..., 1 - HALO :] += values[..., : HALO - 1]
+        ring[..., :HALO] += values[..., HALO - 1 + self.nphi :][..., :HALO]
+        ducc0.fft.r2r_fftpack(ring, [2], real2hermitian=True, forward=True, out=ring)
+        modes[..., 0] = ring[..., 0].copy()
+        for parity in (0, 1):
+            factor = self.filter[parity::2]
+            np.multiply(modes[..., parity::2], factor, out=legs[parity, ..., : len(factor)])
+            legs[parity, ..., len(factor) :] = 0
+
+    def _views(self, values: NDArray) -> tuple[NDArray, NDArray]:
+        """The rings, and their modes: FFTPACK's order is a complex array less the imaginary part at m = 0."""
+        modes = values[..., HALO - 2 :][..., : 2 * len(self.filter)].view(np.complex64)
+        return values[..., HALO - 1 :][..., : self.nphi], modes
+
+
+@lru_cache(maxsize=8)
+def _layout(lmax: int) -> tuple[Colatitudes, list[Band]]:
+    colatitudes, bands = Colatitudes(lmax), []
+    sines = np.abs(np.sin((np.arange(-HALO, colatitudes.fine + HALO) + 0.5) * np.pi / colatitudes.fine))
+    for first in range(0, colatitudes.fine + 1, HEIGHT):
+        rows = slice(first, min(first + ROWS, len(sines)))
+        # Past the turning point m = l sin(theta) the harmonics decay over l^(1/3) orders.
+        mmax = min(lmax, int(lmax * sines[rows].max() + 6 * lmax ** (1 / 3) + 4))
+        nphi = _fast_length(2 * OVERSAMPLING * mmax)
+        bands.append(Band(rows, nphi, deconvolution(2 * np.pi / nphi * np.arange(mmax + 1)).astype("f4")))
+    return colatitudes, bands
+
+
+class PlannedDeflection(Transform):
+    @staticmethod
+    def workspace(grid: Grid, lmax: int) -> int:
+        """Bytes of the points, of the legs of a gradient's four planes, and of each thread's arrays."""
+        colatitudes, bands = _layout(lmax)
+        legs = 8 * sum(math.prod(band.shape(4)) for band in bands)
+        scratch = max(16 * ROWS * max(band.nphi for band in bands), 96 * ORDERS * colatitudes.fine)
+        return 13 * grid.npix + legs + torch.get_num_threads() * scratch
+
+    def __init__(self, engine: Engine, grid: Grid, lmax: int, displacement: Tensor) -> None:
+        super().__init__(engine, grid, lmax)
+        self.colatitudes, bands = _layout(lmax)
+        ntheta = self.colatitudes.fine
+        self.points = stencil.Points(*(np.empty(grid.npix, kind) for kind in ("u4", "u4", "f4")))
+        rings = np.stack([grid.theta, grid.phi0, grid.nphi, grid.ringstart], axis=1, dtype=float)
+        blocks = np.split(rings, np.flatnonzero(np.diff(grid.ringstart // BLOCK)) + 1)
+        shared = (displacement.contiguous().numpy(), self.points, ntheta, HEIGHT)
+        runs = np.concatenate(_parallel(lambda block: stencil.deflect(block, *shared), blocks))
+        runs = runs[np.argsort(runs[:, 0], kind="stable")]
+        cuts = np.searchsorted(runs[:, 0], np.arange(1, len(bands)))
+        self.windows = {
+            band: stencil.Window(
+                ntheta, band.nphi, band.rows.start, own[:, 1:].copy(), stencil.weight_table()
+            )
+            for band, own in zip(bands, np.split(runs, cuts), strict=True)
+            if len(own)
+        }
+        # Orders of one parity share their symmetry in theta.
+        orders = np.arange(max(len(band.filter) for band in self.windows))
+        self.chunks = [
+            orders[first + parity : first + 2 * ORDERS : 2]
+            for first in orders[:: 2 * ORDERS]
+            for parity in (0, 1)
+            if first + parity < len(orders)
+        ]
+
+    def _synthesis(self, alm: Tensor, spin: int) -> Tensor:
+        maps = np.empty((*alm.shape[:2], self.grid.npix), np.float32)
+        legs = self._legs(alm.shape[1])
+        for one, out in zip(alm.numpy(), maps, strict=True):
+            self._to_legs(one, spin, legs)
+            self._from_bands(legs, stencil.interpolate, spin, out)
+        return torch.from_numpy(maps)
+
+    def _gradient(self, alm: Tensor, maps: Tensor, spin: int) -> Tensor:
+        """Both derivatives come from one Legendre stage, and are regular at the poles."""
+        total = np.full((2, self.grid.npix), 0, np.float32)
+        legs = self._legs(2 * alm.shape[1])
+        for one, weight in zip(alm.numpy(), maps.numpy(), strict=True):
+            self._to_legs(one, spin, legs, gradient=True)
+            self._from_bands(legs, stencil.contract, spin, weight, total)
+        return torch.from_numpy(total)
+
+    def _adjoint(self, maps: Tensor, spin: int) -> Tensor:
+        alm = np.full((*maps.shape[:2], n_alm(self.lmax)), 0, np.complex64)
+        legs = self._legs(maps.shape[1])
+        for one, out in zip(maps.numpy(), alm, strict=True):
+            self._to_bands(one, spin, legs)
+            self._from_legs(legs, spin, out)
+        return torch.from_numpy(alm)
+
+    def _legs(self, planes: int) -> dict[Band, NDArray]:
+        """Room for every band's legs, in one allocation so that it gets huge pages."""
+        ends = np.cumsum([math.prod(band.shape(planes)) for band in self.windows])
+        parts = np.split(np.empty(ends[-1], np.complex64), ends[:-1])
+        return {
+            band: part.reshape(band.shape(planes)) for band, part in zip(self.windows, parts, strict=True)
+        }
+
+    def _legendre(self, m: NDArray, spin: int) -> dict:
+        start = m * (2 * self.lmax + 1 - m) // 2
+        orders = {"mval": m.astype(np.uint64), "mstart": start.astype(np.uint64)}
+        return orders | {"lmax": self.lmax, "spin": spin, "theta": self.colatitudes.theta}
+
+    def _to_legs(self, alm: NDArray, spin: int, legs: dict[Band, NDArray], gradient: bool = False) -> None:
+        def task(m: NDArray) -> None:
+            odd = int(m[0] + spin) % 2
+            coarse = np.empty((len(alm), self.colatitudes.coarse, len(m)), np.complex64)
+            ducc0.sht.alm2leg(alm=alm, leg=coarse, **self._legendre(m, spin))
+            if gradient:
+                east = self.colatitudes.refine(self.colatitudes.eastward(coarse, m, spin), 1 - odd)
+                fine = np.concatenate([self.colatitudes.refine(coarse, odd, derivative=True), east])
+            else:
+                fine = self.colatitudes.refine(coarse, odd)
+            for shared, stored in _overlaps(fine, m, legs):
+                stored[:] = shared
+
+        _parallel(task, self.chunks)
+
+    def _from_legs(self, legs: dict[Band, NDArray], spin: int, alm: NDArray) -> None:
+        def task(m: NDArray) -> None:
+            fine = np.zeros((len(alm), self.colatitudes.fine + 2 * HALO, len(m)), np.complex64)
+            for shared, stored in _overlaps(fine, m, legs):
+                shared += stored
+            coarse = self.colatitudes.coarsen(fine, int(m[0] + spin) % 2)
+            ducc0.sht.leg2alm(leg=coarse, alm=alm, **self._legendre(m, spin))
+
+        _parallel(task, self.chunks)
+
+    def _from_bands(self, legs: dict[Band, NDArray], kernel: Callable, spin: int, *maps: NDArray) -> None:
+        def task(band: Band) -> None:
+            kernel(band.synthesis(legs[band]), self.windows[band], self.points, spin, *maps)
+
+        _parallel(task, legs)
+
+    def _to_bands(self, maps: NDArray, spin: int, legs: dict[Band, NDArray]) -> None:
+        def task(band: Band) -> None:
+            values = band.blank(len(maps))
+            stencil.spread(values, self.windows[band], self.points, spin, maps)
+            band.adjoint(values, legs[band])
+
+        _parallel(task, legs)
+
+
+def _overlaps(fine: NDArray, m: NDArray, legs: dict[Band, NDArray]) -> Iterable[tuple[NDArray, NDArray]]:
+    """Views of what a chunk of orders and each band have in common."""
+    first, parity = divmod(int(m[0]), 2)
+    for band, stored in legs.items():
+        if first < stored.shape[3]:
+            stored = stored[parity, :, :, first : first + len(m)]
+            yield fine[:, band.rows, : stored.shape[2]], stored
