@@ -1,0 +1,136 @@
+"""The fiducial spectra."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from torchlens.errors import InputError
+from torchlens.model.camb import PAIRS, by_pair, run_camb
+
+KINDS = ("unlensed", "lensed", "gradient")
+# Planck 2018 base LCDM, TT,TE,EE+lowE+lensing.
+PLANCK_2018 = {
+    "H0": 67.36,
+    "ombh2": 0.02237,
+    "omch2": 0.12,
+    "mnu": 0.06,
+    "tau": 0.0544,
+    "As": 2.1e-9,
+    "ns": 0.9649,
+}
+BUNDLED = Path(__file__).parent / "data" / "planck2018.npz"
+Spectra = Mapping[str, NDArray]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Theory:
+    """Plain C_l from l = 0, in uK^2, under the keys `tt ee bb te`; `phi` is C_L of the potential.
+
+    `gradient` holds the lensed gradient spectra, such as C^{T grad T}, if they are known.
+    `shrink` is the k of the small sky. Multipoles below 2 are taken as zero.
+    """
+
+    unlensed: Spectra
+    lensed: Spectra
+    phi: NDArray
+    gradient: Spectra | None = None
+    shrink: int = 1
+
+    def __post_init__(self) -> None:
+        for name in KINDS:
+            if name != "gradient" or self.gradient is not None:
+                object.__setattr__(self, name, _checked_set(name, getattr(self, name)))
+        object.__setattr__(self, "phi", _checked("phi", self.phi))
+
+    @classmethod
+    def planck2018(cls) -> "Theory":
+        """The bundled spectra of the Planck 2018 cosmology, to l = 8000."""
+        with np.load(BUNDLED) as file:
+            unlensed, lensed, gradient = (by_pair(file[kind]) for kind in KINDS)
+            return cls(unlensed, lensed, file["phi"], gradient)
+
+    @classmethod
+    def from_camb(cls, params: Any) -> "Theory":
+        """Run CAMB on a `CAMBparams`, or on a dict for `camb.set_params`, in which lmax defaults to 6000."""
+        return cls(**run_camb(params))
+
+    def __repr__(self) -> str:
+        return f"Theory(lmax={self.lmax('lensed')}, shrink={self.shrink})"
+
+    def shrunk(self, k: int) -> "Theory":
+        """The spectra on a sphere k times smaller: `k^2 C_kl`, and `k^6 C_kL` for the potential."""
+        k = shrink_factor(k)
+
+        def small(spectra: Spectra) -> Spectra:
+            return {pair: k**2 * cl[::k] for pair, cl in spectra.items()}
+
+        gradient = None if self.gradient is None else small(self.gradient)
+        phi = float(k) ** 6 * self.phi[::k]
+        return Theory(small(self.unlensed), small(self.lensed), phi, gradient, self.shrink * k)
+
+    def lmax(self, kind: str) -> int:
+        """The last multipole of the `unlensed`, `lensed`, `gradient` or `phi` spectra."""
+        return (self.phi if kind == "phi" else getattr(self, kind)["tt"]).size - 1
+
+    def require(self, kind: str, lmax: int, purpose: str) -> None:
+        """Refuse spectra that stop short, or that were padded with zeros."""
+        if getattr(self, kind) is None:
+            raise InputError(f"{purpose} needs {kind} spectra, and this theory has none.")
+        curves = [self.phi] if kind == "phi" else [getattr(self, kind)[pair] for pair in ("tt", "ee")]
+        last = min((int(np.flatnonzero(cl)[-1]) for cl in curves if cl.any()), default=self.lmax(kind))
+        if last < lmax:
+            raise InputError(
+                f"The {kind} spectra are too short: they end at l = {last}, and {purpose} needs l = {lmax}."
+            )
+
+    def matrix(self, kind: str, components: str, lmax: int) -> NDArray:
+        """The covariance of the components (of `teb`) at each l: shape `(lmax + 1, c, c)`."""
+        return spectra_matrix(getattr(self, kind), components, lmax)
+
+
+def spectra_matrix(spectra: Spectra, components: str, lmax: int) -> NDArray:
+    matrix = np.zeros((lmax + 1, len(components), len(components)))
+    for i, a in enumerate(components):
+        for j, b in enumerate(components):
+            if a + b in spectra:
+                matrix[:, i, j] = matrix[:, j, i] = spectra[a + b][: lmax + 1]
+    return matrix
+
+
+def shrink_factor(k: int) -> int:
+    if not isinstance(k, int | np.integer) or k < 1:
+        raise InputError(f"The shrink factor must be a whole number of at least 1, not {k!r}.")
+    return int(k)
+
+
+def _checked(name: str, values: ArrayLike, signed: bool = False) -> NDArray:
+    cl = np.array(values, dtype=float)
+    if cl.ndim != 1 or cl.size < 3:
+        raise InputError(f"The spectrum {name} must be one array of C_l from l = 0, not of shape {cl.shape}.")
+    cl[:2] = 0
+    bad = ~np.isfinite(cl) if signed else ~(np.isfinite(cl) & (cl >= 0))
+    if bad.any():
+        raise InputError(f"The spectrum {name} is {cl[bad][0]} at l = {np.flatnonzero(bad)[0]}.")
+    cl.flags.writeable = False
+    return cl
+
+
+def _checked_set(name: str, spectra: Spectra) -> Spectra:
+    if not isinstance(spectra, Mapping) or any(pair not in spectra for pair in PAIRS):
+        raise InputError(f"The {name} spectra must be a dict with the keys {', '.join(PAIRS)}.")
+    covariance = name != "gradient"
+    curves = {
+        pair: _checked(f"{name} {pair}", spectra[pair], pair == "te" or not covariance) for pair in PAIRS
+    }
+    size = min(cl.size for cl in curves.values())
+    curves = {pair: cl[:size] for pair, cl in curves.items()}
+    excess = curves["te"] ** 2 > 1.001 * curves["tt"] * curves["ee"]
+    if covariance and excess.any():
+        raise InputError(
+            f"The {name} TE exceeds sqrt(TT EE) at l = {np.flatnonzero(excess)[0]}. Are the spectra in order?"
+        )
+    return curves
