@@ -83,6 +83,18 @@ def test_planned_deflection_matches_the_reference(grid, lmax, size, spin):
     assert_same(*(displaced(engine, GRIDS[grid], lmax, size) for engine in (SINGLE, REFERENCE)), spin)
 
 
+@pytest.mark.parametrize("slope", [0, -2])
+@pytest.mark.parametrize(("grid", "lmax"), [("healpix", 4), ("thinned", 65), ("awkward", 200)])
+def test_planned_deflection_without_curl_matches_the_reference(grid, lmax, slope):
+    planned, reference = (displaced(engine, GRIDS[grid], lmax, 1e-3) for engine in (SINGLE, REFERENCE))
+    colour = np.outer([1, 0], np.arange(1.0, lmax + 2) ** slope)
+    alm, maps = almxfl(random_alm(lmax, 2), colour), random_maps(GRIDS[grid], 2)
+    assert error(planned.synthesis(alm, 2), reference.synthesis(alm, 2)) < 1e-5
+    assert error(planned.gradient(alm, maps, 2), reference.gradient(alm, maps, 2)) < 1e-5
+    found = planned._adjoint(maps.float()[None], 2, curl=False)[0]
+    assert error(almxfl(found, colour[0]), almxfl(reference.adjoint(maps, 2), colour)) < 1e-5
+
+
 @pytest.mark.parametrize("spin", [0, 2])
 def test_planned_gradient_of_a_red_field_is_accurate_on_the_poles(spin):
     poles, lmax = AWKWARD.select(np.array([1, 2])), 300

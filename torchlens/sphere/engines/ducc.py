@@ -54,7 +54,7 @@ class ReferenceDeflection(Transform):
     @staticmethod
     def workspace(grid: Grid, lmax: int) -> int:
         """Bytes of the angles, of a gradient's legs, and of ducc0's sorted points and oversampled grid."""
-        return 96 * grid.npix + 320 * lmax**2
+        return 88 * grid.npix + 80 * lmax**2
 
     def __init__(self, engine: Engine, grid: Grid, lmax: int, displacement: Tensor) -> None:
         super().__init__(engine, grid, lmax)

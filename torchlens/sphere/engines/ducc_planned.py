@@ -21,82 +21,20 @@ from torch import Tensor
 from torchlens.sphere.alm import n_alm
 from torchlens.sphere.engines import stencil
 from torchlens.sphere.engines.base import Engine
-from torchlens.sphere.engines.stencil import OVERSAMPLING, TAPS, deconvolution
+from torchlens.sphere.engines.equiangular import Equiangular, fast_length
+from torchlens.sphere.engines.stencil import HALO, OVERSAMPLING, TAPS, deconvolution
 from torchlens.sphere.grid import Grid
-from torchlens.sphere.transform import Transform
+from torchlens.sphere.transform import Transform, n_components
 
 ORDERS = 32  # in one Legendre call
 ROWS = 64  # of a band, which shares TAPS - 1 with the next
 HEIGHT = ROWS - TAPS + 1
-HALO = TAPS // 2
 BLOCK = 2**17  # points in one step of the plan
 
 
 def _parallel(function: Callable, items: Iterable) -> list:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         return list(pool.map(function, items))
-
-
-def _fast_length(least: float) -> int:
-    return 2 * ducc0.fft.good_size(int(np.ceil(max(least, 2 * TAPS) / 2)), True)
-
-
-def _fourier(values: NDArray, odd: int, kind: int) -> NDArray:
-    """In place along theta, to (kind 2) or from (kind 3) a cosine series, or a sine series if odd."""
-    real = values.view(np.float32)
-    (ducc0.fft.dst if odd else ducc0.fft.dct)(real, kind, axes=[1], out=real)
-    return values
-
-
-class Colatitudes:
-    """The coarse and the fine equiangular grid, and resampling between them.
-
-    Continued over the poles, order m of a spin-s field is odd in theta if m + s is, and else even.
-    Arrays are `(planes, rings, orders)`.
-    """
-
-    def __init__(self, lmax: int) -> None:
-        self.lmax, self.coarse, self.fine = lmax, _fast_length(lmax + 1), _fast_length(OVERSAMPLING * lmax)
-        self.theta = (np.arange(self.coarse) + 0.5) * np.pi / self.coarse
-        self.k = np.arange(lmax + 1, dtype=np.float32)[:, None]
-        self.filter = (deconvolution(np.pi / self.fine * self.k.astype(float)) / (2 * self.coarse)).astype(
-            "f4"
-        )
-
-    def refine(self, legs: NDArray, odd: int, derivative: bool = False) -> NDArray:
-        """Values on the fine grid and its halo, or their theta derivative. Overwrites legs."""
-        series, factor = _fourier(legs, odd, 2)[:, : self.lmax + 1 - odd], self.filter[odd:]
-        if derivative:
-            series, factor = series[:, 1 - odd :], (self.filter * self.k)[1:] * (1 if odd else -1)
-        first = odd * derivative
-        odd ^= derivative
-        padded = np.zeros((len(legs), self.fine + 2 * HALO, legs.shape[2]), np.complex64)
-        inner = padded[:, HALO:-HALO]
-        np.multiply(series.view("f4"), factor, out=inner[:, first : first + len(factor)].view("f4"))
-        _fourier(inner, odd, 3)
-        padded[:, :HALO] = (-1) ** odd * inner[:, :HALO][:, ::-1]
-        padded[:, -HALO:] = (-1) ** odd * inner[:, -HALO:][:, ::-1]
-        return padded
-
-    def coarsen(self, padded: NDArray, odd: int) -> NDArray:
-        """The adjoint of `refine`, in place."""
-        inner = padded[:, HALO:-HALO]
-        inner[:, :HALO] += (-1) ** odd * padded[:, :HALO][:, ::-1]
-        inner[:, -HALO:] += (-1) ** odd * padded[:, -HALO:][:, ::-1]
-        legs = _fourier(inner, odd, 2)[:, : self.coarse]
-        legs.view("f4")[:, : self.lmax + 1 - odd] *= self.filter[odd:]
-        legs[:, self.lmax + 1 - odd :] = 0
-        return _fourier(legs, odd, 3)
-
-    def eastward(self, legs: NDArray, m: NDArray, spin: int) -> NDArray:
-        """The covariant derivative `(d/dphi + i s cos(theta)) / sin(theta)`. No ring lies on a pole."""
-        east = legs * (1j * m).astype(np.complex64)
-        if spin:
-            connection = (spin * np.cos(self.theta)).astype(np.float32)[:, None]
-            east.view("f4")[0] -= connection * legs.view("f4")[1]
-            east.view("f4")[1] += connection * legs.view("f4")[0]
-        east.view("f4")[:] /= np.sin(self.theta).astype(np.float32)[:, None]
-        return east
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,31 +82,31 @@ class Band:
 
 
 @lru_cache(maxsize=8)
-def _layout(lmax: int) -> tuple[Colatitudes, list[Band]]:
-    colatitudes, bands = Colatitudes(lmax), []
-    sines = np.abs(np.sin((np.arange(-HALO, colatitudes.fine + HALO) + 0.5) * np.pi / colatitudes.fine))
-    for first in range(0, colatitudes.fine + 1, HEIGHT):
+def _layout(lmax: int) -> tuple[Equiangular, list[Band]]:
+    equiangular, bands = Equiangular(lmax), []
+    sines = np.abs(np.sin((np.arange(-HALO, equiangular.fine + HALO) + 0.5) * np.pi / equiangular.fine))
+    for first in range(0, equiangular.fine + 1, HEIGHT):
         rows = slice(first, min(first + ROWS, len(sines)))
         # Past the turning point m = l sin(theta) the harmonics decay over l^(1/3) orders.
         mmax = min(lmax, int(lmax * sines[rows].max() + 6 * lmax ** (1 / 3) + 4))
-        nphi = _fast_length(2 * OVERSAMPLING * mmax)
+        nphi = fast_length(2 * OVERSAMPLING * mmax)
         bands.append(Band(rows, nphi, deconvolution(2 * np.pi / nphi * np.arange(mmax + 1)).astype("f4")))
-    return colatitudes, bands
+    return equiangular, bands
 
 
 class PlannedDeflection(Transform):
     @staticmethod
     def workspace(grid: Grid, lmax: int) -> int:
         """Bytes of the points, of the legs of a gradient's four planes, and of each thread's arrays."""
-        colatitudes, bands = _layout(lmax)
+        equiangular, bands = _layout(lmax)
         legs = 8 * sum(math.prod(band.shape(4)) for band in bands)
-        scratch = max(16 * ROWS * max(band.nphi for band in bands), 96 * ORDERS * colatitudes.fine)
+        scratch = max(16 * ROWS * max(band.nphi for band in bands), 96 * ORDERS * equiangular.fine)
         return 13 * grid.npix + legs + torch.get_num_threads() * scratch
 
     def __init__(self, engine: Engine, grid: Grid, lmax: int, displacement: Tensor) -> None:
         super().__init__(engine, grid, lmax)
-        self.colatitudes, bands = _layout(lmax)
-        ntheta = self.colatitudes.fine
+        self.equiangular, bands = _layout(lmax)
+        ntheta = self.equiangular.fine
         self.points = stencil.Points(*(np.empty(grid.npix, kind) for kind in ("u4", "u4", "f4")))
         rings = np.stack([grid.theta, grid.phi0, grid.nphi, grid.ringstart], axis=1, dtype=float)
         blocks = np.split(rings, np.flatnonzero(np.diff(grid.ringstart // BLOCK)) + 1)
@@ -209,12 +147,13 @@ class PlannedDeflection(Transform):
             self._from_bands(legs, stencil.contract, spin, weight, total)
         return torch.from_numpy(total)
 
-    def _adjoint(self, maps: Tensor, spin: int) -> Tensor:
+    def _adjoint(self, maps: Tensor, spin: int, curl: bool = True) -> Tensor:
+        """Without `curl`, spin 2 leaves that component zero and takes half the Legendre sums."""
         alm = np.full((*maps.shape[:2], n_alm(self.lmax)), 0, np.complex64)
         legs = self._legs(maps.shape[1])
         for one, out in zip(maps.numpy(), alm, strict=True):
             self._to_bands(one, spin, legs)
-            self._from_legs(legs, spin, out)
+            self._from_legs(legs, spin, out if curl or spin != 2 else out[:1])
         return torch.from_numpy(alm)
 
     def _legs(self, planes: int) -> dict[Band, NDArray]:
@@ -225,33 +164,30 @@ class PlannedDeflection(Transform):
             band: part.reshape(band.shape(planes)) for band, part in zip(self.windows, parts, strict=True)
         }
 
-    def _legendre(self, m: NDArray, spin: int) -> dict:
-        start = m * (2 * self.lmax + 1 - m) // 2
-        orders = {"mval": m.astype(np.uint64), "mstart": start.astype(np.uint64)}
-        return orders | {"lmax": self.lmax, "spin": spin, "theta": self.colatitudes.theta}
-
     def _to_legs(self, alm: NDArray, spin: int, legs: dict[Band, NDArray], gradient: bool = False) -> None:
+        rings, components = self.equiangular, len(alm)
+        if spin == 2 and not alm[1].any():
+            alm = alm[:1]
+
         def task(m: NDArray) -> None:
-            odd = int(m[0] + spin) % 2
-            coarse = np.empty((len(alm), self.colatitudes.coarse, len(m)), np.complex64)
-            ducc0.sht.alm2leg(alm=alm, leg=coarse, **self._legendre(m, spin))
+            coarse, odd = rings.legs(alm, m, spin), int(m[0] + spin) % 2
+            fine = rings.blank(2 * components if gradient else components, m)
             if gradient:
-                east = self.colatitudes.refine(self.colatitudes.eastward(coarse, m, spin), 1 - odd)
-                fine = np.concatenate([self.colatitudes.refine(coarse, odd, derivative=True), east])
-            else:
-                fine = self.colatitudes.refine(coarse, odd)
+                rings.refine(rings.eastward(coarse, m, spin), 1 - odd, fine[components:])
+            rings.refine(coarse, odd, fine[:components], derivative=gradient)
             for shared, stored in _overlaps(fine, m, legs):
                 stored[:] = shared
 
         _parallel(task, self.chunks)
 
     def _from_legs(self, legs: dict[Band, NDArray], spin: int, alm: NDArray) -> None:
+        rings = self.equiangular
+
         def task(m: NDArray) -> None:
-            fine = np.zeros((len(alm), self.colatitudes.fine + 2 * HALO, len(m)), np.complex64)
+            fine = rings.blank(n_components(spin), m)
             for shared, stored in _overlaps(fine, m, legs):
                 shared += stored
-            coarse = self.colatitudes.coarsen(fine, int(m[0] + spin) % 2)
-            ducc0.sht.leg2alm(leg=coarse, alm=alm, **self._legendre(m, spin))
+            rings.legs_adjoint(rings.coarsen(fine, int(m[0] + spin) % 2), m, spin, alm)
 
         _parallel(task, self.chunks)
 

@@ -16,6 +16,7 @@ from scipy.special import spherical_in
 from torchlens.sphere.engines.simd import LANES, fma, lane, load, multiply, splat, store, total
 
 TAPS = LANES
+HALO = TAPS // 2
 OVERSAMPLING = 1.35
 PIECE_BITS = 6  # the weights are quadratic on each of 64 pieces of a cell
 ONE = 2**32
@@ -51,7 +52,7 @@ def deconvolution(frequency: NDArray) -> NDArray[np.float64]:
 def weight_table() -> NDArray[np.float32]:
     """`(piece, power, tap)`: the weights that best reproduce the deconvolved modes, by least squares."""
     frequency = np.linspace(-1, 1, 101)[:, None] * np.pi / OVERSAMPLING
-    modes = deconvolution(frequency) * np.exp(1j * frequency * (np.arange(TAPS) - TAPS // 2 + 1))
+    modes = deconvolution(frequency) * np.exp(1j * frequency * (np.arange(TAPS) - HALO + 1))
     nodes = (1 + np.polynomial.chebyshev.chebpts1(3)) / 2
     fractions = (np.arange(2**PIECE_BITS)[:, None] + nodes).ravel() / 2**PIECE_BITS
     weights = np.linalg.lstsq(modes, np.exp(1j * frequency * fractions))[0].real.T.reshape(-1, 3, TAPS)
@@ -60,7 +61,7 @@ def weight_table() -> NDArray[np.float32]:
 
 @inline
 def _row(theta: int, ntheta: int) -> int:
-    """The first tap's row, in fixed point. Rows lie at half cells, TAPS / 2 of them beyond each pole."""
+    """The first tap's row, in fixed point. Rows lie at half cells, HALO of them beyond each pole."""
     return np.int64(theta) * ntheta + ONE // 2  # type: ignore[return-value]
 
 
