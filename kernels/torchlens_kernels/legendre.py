@@ -1,0 +1,368 @@
+"""The Legendre stage: alm to each ring's Fourier modes `F_m(theta)`, and its adjoint.
+
+The modes are complex, of shape `(batch, order, hemisphere, ring)`. The field is
+`sum F_m exp(i m phi)`: real plus i times imaginary for a spin field, and its real part for a scalar.
+
+A program is one warp. A thread keeps the recurrence and the sums of several rings in registers, which
+the tuples below stand for. One function serves order m in the north and -m in the south, so a row has
+four real columns for each map. A scalar has two, summed apart over even and odd degrees.
+"""
+
+# Kernels grow tuples at compile time, which mypy takes for a change of type.
+# mypy: disable-error-code="assignment, misc"
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torchlens_kernels.launch import kernel, launch, tile
+from torchlens_kernels.recurrence import NEVER, WARP, Recurrence
+
+GROUP = tl.constexpr(4)  # degrees whose columns a warp loads or stores at once
+
+
+@kernel
+def _exchange(
+    alm: tl.tensor,
+    columns: tl.tensor,
+    steps: tl.tensor,
+    orders: tl.tensor,
+    opposite: tl.tensor,
+    owners: tl.tensor,
+    first_block: tl.tensor,
+    n_rows: tl.int32,
+    lmax: tl.int32,
+    spin: tl.int32,
+    SCALAR: tl.constexpr,
+    MAPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    ADJOINT: tl.constexpr,
+) -> None:
+    """Fill the columns from alm, or the reverse.
+
+    Order m has `-(G + iC)` and order -m has `-(-1)^m (G* + iC*)`; the south has `(-1)^(l+s)` more.
+    """
+    WIDTH: tl.constexpr = 2 if SCALAR else 4
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    item = tl.program_id(1).to(tl.int64)
+    inside = row < n_rows
+    order = tl.load(owners + row // BLOCK, inside, 0)
+    signed = tl.load(orders + order)
+    m = tl.abs(signed)
+    rank = row - BLOCK * tl.load(first_block + order)
+    ell = tl.maximum(m, spin) + rank
+    live = inside & (ell <= lmax)
+    norm = tl.sqrt(tl.load(steps + 2 * row, live, 0))
+    size = (lmax + 1).to(tl.int64) * (lmax + 2)
+    alm += item * (WIDTH // 2) * size + m * (2 * lmax + 1 - m) + 2 * ell
+    columns += ((item // MAPS) * n_rows * MAPS + item % MAPS) * WIDTH
+    own = columns + row * (MAPS * WIDTH)
+    flip, south = 1 - 2 * (m & 1), 1 - 2 * ((ell + spin) & 1)
+    if SCALAR and ADJOINT:
+        tl.store(alm, norm * tl.load(own, live, 0), live)
+        tl.store(alm + 1, norm * tl.load(own + 1, live, 0), live & (m > 0))
+    elif SCALAR:
+        norm = tl.where(m > 0, 2 * norm, norm)
+        re, im = tl.load(alm, live, 0), tl.load(alm + 1, live & (m > 0), 0)
+        tl.store(own[:, None] + tl.arange(0, 2), norm[:, None] * tl.join(re, im), inside[:, None])
+    elif ADJOINT:
+        live &= signed >= 0
+        both = live & (m > 0)
+        other = columns + (BLOCK * tl.load(first_block + tl.load(opposite + order)) + rank) * (MAPS * WIDTH)
+        plus_re = tl.load(own, live, 0) + south * tl.load(other + 2, both, 0)
+        plus_im = tl.load(own + 1, live, 0) + south * tl.load(other + 3, both, 0)
+        minus_re = flip * (tl.load(other, both, 0) + south * tl.load(own + 2, live, 0))
+        minus_im = flip * (tl.load(other + 1, both, 0) + south * tl.load(own + 3, live, 0))
+        norm = tl.where(m > 0, -0.5 * norm, -norm)
+        tl.store(alm, norm * (plus_re + minus_re), live)
+        tl.store(alm + 1, norm * (plus_im - minus_im), both)
+        tl.store(alm + size, norm * (plus_im + minus_im), live)
+        tl.store(alm + size + 1, norm * (minus_re - plus_re), both)
+    else:
+        g_re, g_im = tl.load(alm, live, 0), tl.load(alm + 1, live & (m > 0), 0)
+        c_re, c_im = tl.load(alm + size, live, 0), tl.load(alm + size + 1, live & (m > 0), 0)
+        side = tl.where(signed < 0, -1, 1)
+        here, there = -norm * tl.where(signed < 0, flip, 1), -norm * south * tl.where(signed < 0, 1, flip)
+        re = tl.join(here * (g_re - side * c_im), there * (g_re + side * c_im))
+        im = tl.join(here * (c_re + side * g_im), there * (c_re - side * g_im))
+        tl.store(own[:, None] + tl.arange(0, 4), tl.reshape(tl.join(re, im), (ROWS, 4)), inside[:, None])
+
+
+@triton.jit
+def _rings(versines: tl.tensor, entries: tl.tensor, RINGS: tl.constexpr) -> tl.tuple:
+    """A thread's t, entry blocks and zero state, and the first block that the warp needs."""
+    t, entry, zero = (), (), ()
+    earliest = tl.full(entries.shape, NEVER, tl.int32)
+    for r in tl.static_range(RINGS):
+        t += (tl.load(versines + r * WARP),)
+        entry += (tl.load(entries + r * WARP).to(tl.int32),)
+        zero += (tl.full(entries.shape, 0, t[0].dtype),)
+        earliest = tl.minimum(earliest, entry[r])
+    return t, entry, zero, tl.min(earliest)
+
+
+@triton.jit
+def _reseed(
+    u: tl.tuple,
+    d: tl.tuple,
+    entry: tl.tuple,
+    seeds: tl.tensor,
+    block: tl.tensor,
+    live: tl.tensor,
+    n_rings: tl.tensor,
+    RESTART: tl.constexpr,
+) -> tl.tuple:
+    new_u, new_d = (), ()
+    seeds += (block // RESTART) * 2 * n_rings
+    lowest = tl.where(live, tl.where(block % RESTART == 0, 0, block), NEVER)
+    for r in tl.static_range(len(u)):
+        due = (lowest <= entry[r]) & (entry[r] <= block)
+        new_u += (tl.load(seeds + r * WARP, due, u[r]),)
+        new_d += (tl.load(seeds + n_rings + r * WARP, due, d[r]),)
+    return new_u, new_d
+
+
+@triton.jit
+def _advance(u: tl.tuple, d: tl.tuple, t: tl.tuple, step: tl.tensor, leader: tl.tensor) -> tl.tuple:
+    """The functions at the next GROUP degrees, and the state after them. Lanes hold A and E in turn."""
+    values = ()
+    for k in tl.static_range(GROUP):
+        a, e = tl.gather(step, leader + 2 * k, 0), tl.gather(step, leader + (2 * k + 1), 0)
+        values += (u,)
+        new_u, new_d = (), ()
+        for r in tl.static_range(len(u)):
+            new_d += (tl.fma(tl.fma(a, t[r], e), u[r], d[r]),)
+            new_u += (u[r] + new_d[r],)
+        u, d = new_u, new_d
+    return values, u, d
+
+
+@kernel
+def _synthesis(
+    modes: tl.tensor,
+    columns: tl.tensor,
+    steps: tl.tensor,
+    versines: tl.tensor,
+    seeds: tl.tensor,
+    entries: tl.tensor,
+    opposite: tl.tensor,
+    first_block: tl.tensor,
+    first_seed: tl.tensor,
+    n_orders: tl.int32,
+    n_rings: tl.int32,
+    n_rows: tl.int32,
+    SCALAR: tl.constexpr,
+    MAPS: tl.constexpr,
+    ORDERS: tl.constexpr,
+    RINGS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RESTART: tl.constexpr,
+) -> None:
+    """Sum over degree, for one order and one tile of rings."""
+    COLUMNS: tl.constexpr = MAPS * (2 if SCALAR else 4)
+    thread = tl.arange(0, ORDERS * WARP)
+    lane, leader = thread & (WARP - 1), thread & -WARP
+    tiles = n_rings // (RINGS * WARP)
+    order = tl.minimum(tl.program_id(0) // tiles * ORDERS + thread // WARP, n_orders - 1).to(tl.int64)
+    ring = tl.program_id(0) % tiles * (RINGS * WARP) + lane
+    chunk = tl.program_id(1).to(tl.int64)
+    first = tl.load(first_block + order)
+    count = tl.load(first_block + order + 1) - first
+    seeds += tl.load(first_seed + order) * 2 * n_rings + ring
+    steps += lane % (2 * GROUP)
+    columns += chunk * n_rows * COLUMNS + lane % (GROUP * COLUMNS)
+
+    t, entry, u, block = _rings(versines + ring, entries + order * n_rings + ring, RINGS)
+    d, sums = u, ()
+    for _ in tl.static_range(4 * MAPS):
+        sums += u
+    end = tl.max(count)
+    while block < end:
+        row = tl.where(block < count, (first + block) * BLOCK, n_rows - 2 * BLOCK)
+        step_at, column_at = steps + 2 * row, columns + row * COLUMNS
+        step, column = tl.load(step_at), tl.load(column_at)
+        u, d = _reseed(u, d, entry, seeds, block, block < count, n_rings, RESTART)
+        for _group in range(BLOCK // GROUP):
+            step_at += 2 * GROUP
+            column_at += GROUP * COLUMNS
+            next_step, next_column = tl.load(step_at), tl.load(column_at)
+            values, u, d = _advance(u, d, t, step, leader)
+            for k in tl.static_range(GROUP):
+                new = ()
+                for c in tl.static_range(4 * MAPS):
+                    if SCALAR and c // 2 % 2 != k % 2:
+                        for r in tl.static_range(RINGS):
+                            new += (sums[c * RINGS + r],)
+                    else:
+                        a = tl.gather(
+                            column, leader + (k * COLUMNS + (c // 4 * 2 + c % 2 if SCALAR else c)), 0
+                        )
+                        for r in tl.static_range(RINGS):
+                            new += (tl.fma(a, values[k][r], sums[c * RINGS + r]),)
+                sums = new
+            step, column = next_step, next_column
+        block += 1
+
+    north_at = modes + (order * 2 * n_rings + ring) * 2
+    south_at = modes + ((tl.load(opposite + order) * 2 + 1) * n_rings + ring) * 2
+    for i in tl.static_range(MAPS):
+        item = (chunk * MAPS + i) * n_orders * n_rings * 4
+        for r in tl.static_range(RINGS):
+            north = tl.join(sums[4 * i * RINGS + r], sums[(4 * i + 1) * RINGS + r])
+            south = tl.join(sums[(4 * i + 2) * RINGS + r], sums[(4 * i + 3) * RINGS + r])
+            if SCALAR:
+                north, south = north + south, north - south
+            tl.store((north_at + item + 2 * r * WARP)[:, None] + tl.arange(0, 2), north)
+            tl.store((south_at + item + 2 * r * WARP)[:, None] + tl.arange(0, 2), south)
+
+
+@triton.jit
+def _warp_sums(parts: tl.tuple, thread: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Sum each part over the warp, and leave the i-th sum in lane i.
+
+    In each round a lane keeps half of its parts and trades the rest. Part i arrives in place
+    `i ^ (lane % COLUMNS)`, so the rounds within a degree need not choose.
+    """
+    for level in tl.static_range(5):
+        if len(parts) == 1:
+            parts = (parts[0] + tl.gather(parts[0], thread ^ (1 << level), 0),)
+        else:
+            halved = ()
+            for i in tl.static_range(0, len(parts), 2):
+                keep, trade = parts[i], parts[i + 1]
+                if (1 << level) >= COLUMNS:
+                    upper = (thread & (1 << level)) != 0
+                    keep, trade = tl.where(upper, trade, keep), tl.where(upper, keep, trade)
+                halved += (keep + tl.gather(trade, thread ^ (1 << level), 0),)
+            parts = halved
+    return parts[0]
+
+
+@kernel
+def _adjoint(
+    modes: tl.tensor,
+    columns: tl.tensor,
+    steps: tl.tensor,
+    versines: tl.tensor,
+    seeds: tl.tensor,
+    entries: tl.tensor,
+    opposite: tl.tensor,
+    first_block: tl.tensor,
+    first_seed: tl.tensor,
+    n_orders: tl.int32,
+    n_rings: tl.int32,
+    n_rows: tl.int32,
+    SCALAR: tl.constexpr,
+    MAPS: tl.constexpr,
+    ORDERS: tl.constexpr,
+    RINGS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RESTART: tl.constexpr,
+) -> None:
+    """Sum over all rings, for one order. An entry of `columns` belongs to one thread: no atomics."""
+    WIDTH: tl.constexpr = 2 if SCALAR else 4
+    COLUMNS: tl.constexpr = MAPS * WIDTH
+    thread = tl.arange(0, ORDERS * WARP)
+    lane, leader = thread & (WARP - 1), thread & -WARP
+    order = tl.minimum(tl.program_id(0) * ORDERS + thread // WARP, n_orders - 1).to(tl.int64)
+    chunk = tl.program_id(1).to(tl.int64)
+    first = tl.load(first_block + order)
+    count = tl.load(first_block + order + 1) - first
+    mirror = tl.load(opposite + order)
+    seeds += tl.load(first_seed + order) * 2 * n_rings
+    steps += lane % (2 * GROUP)
+    columns += chunk * n_rows * COLUMNS + lane
+    owner = lane < GROUP * COLUMNS
+    start, end = 0, tl.max(count)
+    while start < n_rings:
+        ring = start + lane
+        t, entry, u, block = _rings(versines + ring, entries + order * n_rings + ring, RINGS)
+        d, even, odd = u, (), ()
+        for c in tl.static_range(COLUMNS):
+            column = c ^ (lane % COLUMNS)
+            south = column % WIDTH // 2
+            line = (chunk * MAPS + column // WIDTH) * n_orders + tl.where(south == 1, mirror, order)
+            at = modes + ((2 * line + south) * n_rings + ring) * 2 + column % 2
+            for r in tl.static_range(RINGS):
+                mode = tl.load(at + 2 * r * WARP)
+                if SCALAR:
+                    other = tl.load(at + 2 * n_rings + 2 * r * WARP)
+                    odd += (mode - other,)
+                    mode += other
+                even += (mode,)
+        while block < end:
+            row = tl.where(block < count, (first + block) * BLOCK, n_rows - 2 * BLOCK)
+            step_at, column_at = steps + 2 * row, columns + row * COLUMNS
+            step, total = tl.load(step_at), tl.load(column_at, owner, 0)
+            u, d = _reseed(u, d, entry, seeds + ring, block, block < count, n_rings, RESTART)
+            for _group in range(BLOCK // GROUP):
+                step_at += 2 * GROUP
+                next_step, next_total = tl.load(step_at), tl.load(column_at + GROUP * COLUMNS, owner, 0)
+                values, u, d = _advance(u, d, t, step, leader)
+                parts = ()
+                for k in tl.static_range(GROUP):
+                    data = odd if SCALAR and k % 2 == 1 else even
+                    for c in tl.static_range(COLUMNS):
+                        part = values[k][0] * data[c * RINGS]
+                        for r in tl.static_range(1, RINGS):
+                            part = tl.fma(values[k][r], data[c * RINGS + r], part)
+                        parts += (part,)
+                tl.store(column_at, total + _warp_sums(parts, thread, COLUMNS), owner)
+                column_at += GROUP * COLUMNS
+                step, total = next_step, next_total
+            block += 1
+        start += RINGS * WARP
+
+
+class Legendre(Recurrence):
+    """Both directions on a batch. Maps go through the recurrence in twos if their number is even."""
+
+    def synthesis(self, alm: Tensor) -> Tensor:
+        columns = torch.empty(self._columns(len(alm)), dtype=self.dtype, device=self.device)
+        self._exchange(alm, columns, adjoint=False)
+        modes = alm.new_empty(len(alm), self.n_orders, 2 * self.n_rings)
+        self._sum(_synthesis, modes, columns, self.n_rings // (self.rings_per_thread * WARP.value))
+        return modes
+
+    def adjoint(self, modes: Tensor) -> Tensor:
+        columns = torch.zeros(self._columns(len(modes)), dtype=self.dtype, device=self.device)
+        self._sum(_adjoint, modes, columns, 1)
+        alm = modes.new_zeros(len(modes), 2 if self.spin else 1, (self.lmax + 1) * (self.lmax + 2) // 2)
+        self._exchange(alm, columns, adjoint=True)
+        return alm
+
+    def _columns(self, batch: int) -> tuple[int, ...]:
+        maps = 2 - batch % 2
+        return batch // maps, self.n_rows, maps, 4 if self.spin else 2
+
+    def _exchange(self, alm: Tensor, columns: Tensor, adjoint: bool) -> None:
+        rows = tile(256, min(2**15, triton.next_power_of_2(self.n_rows)))
+        launch(
+            _exchange,
+            (triton.cdiv(self.n_rows, rows), len(alm)),
+            *(alm, columns, self.steps, self.orders, self.opposite, self.owners, self.first_block),
+            *(self.n_rows, self.lmax, self.spin),
+            SCALAR=self.spin == 0,
+            MAPS=columns.shape[2],
+            BLOCK=self.block,
+            ROWS=rows,
+            ADJOINT=adjoint,
+        )
+
+    def _sum(self, function: triton.JITFunction, modes: Tensor, columns: Tensor, tiles: int) -> None:
+        launch(
+            function,
+            (triton.cdiv(self.n_orders, self.orders_per_program) * tiles, len(columns)),
+            *(modes, columns, self.steps, self.versines, self.seeds, self.entries, self.opposite),
+            *(self.first_block, self.first_seed, self.n_orders, self.n_rings, self.n_rows),
+            SCALAR=self.spin == 0,
+            MAPS=columns.shape[2],
+            ORDERS=self.orders_per_program,
+            RINGS=self.rings_per_thread,
+            BLOCK=self.block,
+            RESTART=self.restart,
+            num_warps=1,
+            num_stages=1,
+        )

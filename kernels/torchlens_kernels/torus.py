@@ -1,0 +1,93 @@
+"""From the modes on equiangular rings to an oversampled grid that is ready for interpolation.
+
+Continued over the poles, `F_m(-theta) = (-1)^(m+s) F_m(theta)` is a Fourier series in theta. Two
+neighbouring orders have opposite parities, so they share one line through the FFTs in theta.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchlens_kernels.points import WINDOWS
+from torchlens_kernels.recurrence import padded_rings, signed_orders
+from torchlens_kernels.rings import fast_length, mirror_pairs
+from torchlens_kernels.separable import Separable, Sparse
+
+OVERSAMPLING = 1.5
+
+
+def equiangular(lmax: int) -> np.ndarray:
+    """Colatitudes that determine a field of this band limit. None is a pole."""
+    count = fast_length(lmax + 1)
+    return (np.arange(count) + 0.5) * np.pi / count
+
+
+def fine_shape(lmax: int, dtype: torch.dtype) -> tuple[int, int]:
+    """Rows from pole to pole with a margin, and columns: an even number of the spreading's tiles."""
+    window = WINDOWS[dtype]
+    columns = 2 * window.tile * fast_length(OVERSAMPLING * (2 * lmax + 1) / (2 * window.tile))
+    return columns // 2 + window.width, columns
+
+
+class Torus:
+    """For the field itself, or for its covariant derivative along "theta" or "phi"."""
+
+    def __init__(self, lmax: int, spin: int, derivative: str | None, like: Tensor) -> None:
+        real = like.dtype.to_real()
+        window, theta = WINDOWS[real], equiangular(lmax)
+        north, slots = mirror_pairs(theta, real)
+        m = signed_orders(np.arange(lmax + 1), spin)
+        line = (m - m.min()) // 2
+        n_lines, coarse = int(line.max()) + 1, 2 * theta.size
+        height, fine = fine_shape(lmax, real)
+        circle, slots = np.append(theta, -theta[::-1]), np.append(slots, slots[::-1])
+        row = np.arange(height) - window.margin
+
+        doubling, splitting = [], []
+        for parity in (1, -1):
+            at = np.flatnonzero((m + spin) % 2 == (parity < 0))
+            sign = np.where(circle > 0, 1.0, parity)
+            factors = [(np.ones(at.size), sign)]
+            if derivative == "phi":  # i (m + s cos) / sin
+                factors = [
+                    (1j * m[at], sign / np.sin(circle)),
+                    (np.full(at.size, 1j * spin), sign / np.tan(circle)),
+                ]
+            doubling += [(Sparse(line[at], at, a), Sparse(np.arange(coarse), slots, b)) for a, b in factors]
+            halves = np.repeat([0.5, -0.5 * parity if derivative else 0.5 * parity], height)
+            shift = np.exp(-2j * np.pi * m[at] * window.margin / fine)
+            splitting.append(
+                (
+                    Sparse(np.tile(np.arange(height), 2), np.append(row, -row) % fine, halves),
+                    Sparse(m[at] % fine, line[at], shift / window.spectrum(m[at] / fine)),
+                )
+            )
+        k = np.arange(-lmax, lmax + 1)
+        gain = np.exp(-1j * k * theta[0]) / (coarse * window.spectrum(k / fine))
+        padding = (
+            Sparse(np.arange(n_lines), np.arange(n_lines), np.ones(n_lines)),
+            Sparse(k % fine, k % coarse, 1j * k * gain if derivative == "theta" else gain),
+        )
+        self.stages = [
+            Separable(doubling, (m.size, 2 * padded_rings(north.size, real)), (n_lines, coarse), like),
+            Separable([padding], (n_lines, coarse), (n_lines, fine), like),
+            Separable(splitting, (n_lines, fine), (height, fine), like, transposed=True),
+        ]
+        self.adjoints = [stage.adjoint() for stage in self.stages]
+
+    def synthesis(self, values: Tensor) -> Tensor:
+        for stage, forward in zip(self.stages, (True, False, False), strict=True):
+            values = stage(values)
+            values = _fourier(values, forward)
+        return values.contiguous()
+
+    def adjoint(self, values: Tensor) -> Tensor:
+        for stage, forward in zip(self.adjoints[::-1], (True, True, False), strict=True):
+            values = _fourier(values, forward)
+            values = stage(values)
+        return values
+
+
+def _fourier(values: Tensor, forward: bool) -> Tensor:
+    """Unnormalised, so that each direction is the other's adjoint."""
+    return torch.fft.fft(values) if forward else torch.fft.ifft(values, norm="forward")
