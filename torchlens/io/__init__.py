@@ -1,0 +1,23 @@
+"""Files to and from arrays and pixelisations. A file is understood, or refused with the cause and remedy."""
+
+from torchlens.io.files import atomic
+from torchlens.io.spectra import Spectra, read_spectra
+from torchlens.io.splits import Split, Splits, read_split, read_splits
+from torchlens.io.tables import read_curve
+from torchlens.io.weights import read_mask, read_weights
+from torchlens.io.write import write_alm, write_map
+
+__all__ = [
+    "Spectra",
+    "Split",
+    "Splits",
+    "atomic",
+    "read_curve",
+    "read_mask",
+    "read_spectra",
+    "read_split",
+    "read_splits",
+    "read_weights",
+    "write_alm",
+    "write_map",
+]
