@@ -1,3 +1,64 @@
 """Curved-sky CMB lensing reconstruction in PyTorch."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from torchlens.errors import ConvergenceError, InputError, ResourceError, TorchlensError
+from torchlens.progress import progress_bars
+
+if TYPE_CHECKING:
+    from torchlens import sphere
+    from torchlens.estimators.estimate import Estimate, Pairs
+    from torchlens.estimators.reconstructor import Reconstructor
+    from torchlens.model.experiment import Experiment
+    from torchlens.model.scan import scan_ivar
+    from torchlens.model.simulation import Sky, simulate
+    from torchlens.model.theory import Theory
+    from torchlens.sphere.pixels import Car, Healpix
+
 __version__ = "0.1.0"
+__all__ = [
+    "ESTIMATORS",
+    "Car",
+    "ConvergenceError",
+    "Estimate",
+    "Experiment",
+    "Healpix",
+    "InputError",
+    "Pairs",
+    "Reconstructor",
+    "ResourceError",
+    "Sky",
+    "Theory",
+    "TorchlensError",
+    "progress_bars",
+    "scan_ivar",
+    "simulate",
+    "sphere",
+]
+
+ESTIMATORS = ("qe", "qe-cross", "map", "map-cross")
+
+# These import torch, which takes seconds, so they are loaded on first use.
+_LAZY = {
+    "estimators.estimate": ("Estimate", "Pairs"),
+    "estimators.reconstructor": ("Reconstructor",),
+    "model.experiment": ("Experiment",),
+    "model.scan": ("scan_ivar",),
+    "model.simulation": ("Sky", "simulate"),
+    "model.theory": ("Theory",),
+    "sphere.pixels": ("Car", "Healpix"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("sphere", "io"):
+        return import_module(f"torchlens.{name}")
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(import_module(f"torchlens.{module}"), name)
+    raise AttributeError(f"module 'torchlens' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -35,7 +35,7 @@ def rings(
     engine: str | None = None,
     precision: str = "single",
 ) -> Transform:
-    """Synthesis on a grid. With `weighted`, maps are times the quadrature weights: the adjoint is analysis."""
+    """Synthesis on a grid; if `weighted`, times the quadrature weights, so the adjoint is analysis."""
     return get_engine(device, engine, precision).rings(grid, _checked(lmax), weighted)
 
 

@@ -43,5 +43,6 @@ def require_memory(needed: float, device: torch.device, job: str, remedy: str) -
     free = free_memory(device)
     if needed > free:
         raise ResourceError(
-            f"{job} needs about {needed / GIB:.1f} GiB on {device}, and {free / GIB:.1f} GiB are free. {remedy}"
+            f"{job} needs about {needed / GIB:.1f} GiB on {device}, "
+            f"and {free / GIB:.1f} GiB are free. {remedy}"
         )

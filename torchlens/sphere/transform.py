@@ -43,10 +43,11 @@ class Transform(ABC):
         flat, batch = self._alm(alm, spin)
         return self._synthesis(flat, spin).reshape(*batch, n_components(spin), self.grid.npix)
 
-    def adjoint(self, maps: ArrayLike | Tensor, spin: int = 0) -> Tensor:
-        """The adjoint of `synthesis`."""
+    def adjoint(self, maps: ArrayLike | Tensor, spin: int = 0, curl: bool = True) -> Tensor:
+        """The adjoint of `synthesis`. Without `curl`, C is left zero, which can halve the work."""
         flat, batch = self._maps(maps, spin)
-        return self._adjoint(flat, spin).reshape(*batch, n_components(spin), n_alm(self.lmax))
+        alm = self._adjoint(flat, spin) if curl else self._adjoint_without_curl(flat, spin)
+        return alm.reshape(*batch, n_components(spin), n_alm(self.lmax))
 
     def gradient(self, alm: ArrayLike | Tensor, maps: ArrayLike | Tensor, spin: int = 0) -> Tensor:
         """The vector field `sum maps * grad(synthesis(alm))`, summed over components and the batch.
@@ -65,6 +66,11 @@ class Transform(ABC):
 
     @abstractmethod
     def _adjoint(self, maps: Tensor, spin: int) -> Tensor: ...
+
+    def _adjoint_without_curl(self, maps: Tensor, spin: int) -> Tensor:
+        alm = self._adjoint(maps, spin)
+        alm[:, 1:] = 0
+        return alm
 
     def _gradient(self, alm: Tensor, maps: Tensor, spin: int) -> Tensor:
         """From the fields of spin s + 1 and s - 1: `-(conj(r) eth f + r conj(ethbar f)) / 2`."""

@@ -156,6 +156,11 @@ class PlannedDeflection(Transform):
             self._from_legs(legs, spin, out if curl or spin != 2 else out[:1])
         return torch.from_numpy(alm)
 
+    def _adjoint_without_curl(self, maps: Tensor, spin: int) -> Tensor:
+        return (
+            self._adjoint(maps, spin, curl=False) if spin == 2 else super()._adjoint_without_curl(maps, spin)
+        )
+
     def _legs(self, planes: int) -> dict[Band, NDArray]:
         """Room for every band's legs, in one allocation so that it gets huge pages."""
         ends = np.cumsum([math.prod(band.shape(planes)) for band in self.windows])

@@ -1,0 +1,1 @@
+"""The lensing estimators and their normalisation."""

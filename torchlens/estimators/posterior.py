@@ -1,0 +1,164 @@
+"""The posterior of the lensing potential under one noise model: its gradient, the QE and the maximum."""
+
+import math
+import time
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchlens import progress
+from torchlens.errors import ConvergenceError
+from torchlens.estimators.estimate import Iteration
+from torchlens.estimators.recipe import FINE_GRID, Recipe
+from torchlens.estimators.response import iterated_response, reciprocal, response
+from torchlens.estimators.split_algebra import Legs
+from torchlens.model.fields import Lensing, multiply, power
+from torchlens.model.noise import Noise
+from torchlens.model.theory import Theory
+from torchlens.model.wiener import Filtered, WienerFilter, isotropic_filter
+from torchlens.solvers.lbfgs import ascend
+from torchlens.sphere import almxfl, dot, spectrum
+
+# The error of the filter, per mode, in a gradient that counts as converged.
+CONVERGED = {"single": 1e-4, "double": 1e-7}
+# Where the bands in which convergence is judged begin, as fractions of lmax_phi.
+BANDS = (0, 1 / 20, 1 / 8, 1 / 4)
+NO_MAXIMUM = (
+    "Check the noise level, the beam and the mask. A cross-only loss need not have a maximum where "
+    "noise dominates: use more splits, a lower lmax, or the QE."
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    lmax_unlensed: int
+    lmax_phi: int
+    gradient_spectra: bool
+
+
+class Posterior:
+    def __init__(self, theory: Theory, noise: Noise, settings: Settings) -> None:
+        self.theory, self.noise, self.settings = theory, noise, settings
+        self.lmax_phi = settings.lmax_phi
+        self.prior = theory.phi[: self.lmax_phi + 1]
+        self._wiener_weights: dict[bool, NDArray] = {}
+
+    @cached_property
+    def qe_filter(self) -> WienerFilter:
+        return WienerFilter(self.noise, self.theory, "lensed", self.noise.lmax)
+
+    @cached_property
+    def map_filter(self) -> WienerFilter:
+        return WienerFilter(self.noise, self.theory, "unlensed", self.settings.lmax_unlensed)
+
+    @cached_property
+    def qe_response(self) -> NDArray:
+        """R_L of the gradient and the curl."""
+        return self._response("lensed", "gradient" if self.settings.gradient_spectra else "lensed")
+
+    @cached_property
+    def curvature(self) -> NDArray:
+        """1 / C_L + R_L on unlensed spectra: the inverse of the posterior's variance."""
+        return (reciprocal(self.prior) + self._response("unlensed", "unlensed")[0]) * (self.prior > 0)
+
+    @property
+    def qe_variance(self) -> NDArray:
+        """What turns the raw QE into the Wiener-filtered one."""
+        return self.prior / (1 + self.prior * self.qe_response[0])
+
+    def wiener_weight(self, cross: bool) -> NDArray:
+        """W_L, the fiducial response of the maximum to the true potential (Eq. 6)."""
+        if cross not in self._wiener_weights:
+            noise = self.noise
+            lmax = min(
+                self.theory.lmax("unlensed"), max(noise.experiment.lmax_sky, self.settings.lmax_unlensed)
+            )
+            iterated = iterated_response(
+                self.theory, noise.inverse_power, noise.components, self.lmax_phi, lmax, cross
+            )
+            self._wiener_weights[cross] = self.prior * iterated / (1 + self.prior * iterated)
+        return self._wiener_weights[cross]
+
+    def lensing(self, wiener: WienerFilter, phi: Tensor | None, oversampling: float = FINE_GRID) -> Lensing:
+        noise, lmax = self.noise, wiener.lmax_sky
+        # Without deflection the product of the legs is band-limited, and this grid is exact for it.
+        exact = noise.lmax + (self.lmax_phi + 1) // 2
+        grid = exact if phi is None else max(int(oversampling * lmax), self.lmax_phi)
+        return Lensing(noise.engine, noise.components, lmax, noise.lmax, grid, phi)
+
+    def quadratic(self, legs: Legs, tolerance: float) -> Tensor:
+        """The raw QE, gradient and curl: the gradient at no deflection, with lensed spectra."""
+        lensing = self.lensing(self.qe_filter, None)
+        filtered = self.qe_filter.solve(legs.data, lensing, tolerance)
+        if self.settings.gradient_spectra:
+            weights = self.theory.matrix("gradient", self.noise.components, self.noise.lmax)
+            filtered.sky = multiply(weights @ power(self.qe_filter.spectra, -1), filtered.sky)
+        return self._gradient(legs, filtered, lensing)
+
+    def gradient(self, legs: Legs, phi: Tensor | None, tolerance: float) -> Tensor:
+        """Of the quadratic term of ln L, in the potential and its curl."""
+        lensing = self.lensing(self.map_filter, phi)
+        return self._gradient(legs, self.map_filter.solve(legs.data, lensing, tolerance), lensing)
+
+    def maximum(
+        self, legs: Legs, start: Tensor, mean_field: Tensor | None, recipe: Recipe
+    ) -> tuple[Tensor, tuple[Iteration, ...]]:
+        """Ascend in the potential over its posterior standard deviation, where the Hessian is near 1."""
+        sigma = np.sqrt(reciprocal(self.curvature))
+        modes = (2 * np.arange(self.lmax_phi + 1) + 1) * (self.prior > 0) * self.noise.sky_fraction
+        state: Tensor | None = None
+        cg_steps: list[int] = []
+        cg_tolerance = recipe.filter_tolerance(None)
+
+        def uphill(point: Tensor) -> Tensor:
+            nonlocal state, cg_steps
+            lensing = self.lensing(self.map_filter, almxfl(point, sigma), recipe.oversampling)
+            filtered = self.map_filter.solve(legs.data, lensing, cg_tolerance, state)
+            state, cg_steps = filtered.state, filtered.steps
+            gradient = self._gradient(legs, filtered, lensing)[0]
+            if mean_field is not None:
+                gradient = gradient - mean_field
+            return almxfl(gradient, sigma).sub_(almxfl(point, sigma**2 * reciprocal(self.prior)))
+
+        def mean_product(a: Tensor, b: Tensor) -> float:
+            return float(dot(a, b)) / modes.sum()
+
+        history: list[Iteration] = []
+        clock = time.perf_counter()
+        steps = ascend(uphill, almxfl(start, reciprocal(sigma)), mean_product, recipe.length, recipe.secant)
+        with progress.task("MAP steps", recipe.steps) as advance:
+            try:
+                while True:
+                    step = next(steps)
+                    distance = self._distance(step.remaining, modes)
+                    seconds, clock = time.perf_counter() - clock, time.perf_counter()
+                    history.append(
+                        Iteration(
+                            len(history) + 1, distance, step.slope, step.length, tuple(cg_steps), seconds
+                        )
+                    )
+                    advance(1, f"distance {distance:.3f}")
+                    if recipe.finished(history):
+                        return almxfl(step.point, sigma), tuple(history)
+                    cg_tolerance = recipe.filter_tolerance(history[-1])
+            except ConvergenceError as error:
+                raise ConvergenceError(f"{error} {NO_MAXIMUM}") from None
+
+    def _distance(self, remaining: Tensor, modes: NDArray) -> float:
+        squares = spectrum(remaining).cpu().numpy() * modes / self.noise.sky_fraction
+        # A band needs a few multipoles for its mean to be steady.
+        edges = sorted({0, *(edge for edge in (int(band * self.lmax_phi) for band in BANDS) if edge > 4)})
+        return math.sqrt((np.add.reduceat(squares, edges) * reciprocal(np.add.reduceat(modes, edges))).max())
+
+    def _gradient(self, legs: Legs, filtered: Filtered, lensing: Lensing) -> Tensor:
+        return lensing.gradient(legs.signed_(filtered.residual), filtered.sky, self.lmax_phi)
+
+    def _response(self, filtered: str, weights: str) -> NDArray:
+        components, lmax = self.noise.components, self.noise.lmax
+        filter = isotropic_filter(self.theory.matrix(filtered, components, lmax), self.noise.inverse_power)
+        found = response(filter, self.theory.matrix(weights, components, lmax), components, self.lmax_phi)
+        found[:, :2] = 0
+        return found

@@ -1,0 +1,1 @@
+"""The data model: theory, experiment, noise, simulations and the Wiener filter."""

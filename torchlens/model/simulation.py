@@ -1,0 +1,153 @@
+"""Simulated skies, and their splits."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchlens.errors import InputError
+from torchlens.model.experiment import Experiment
+from torchlens.model.fields import Lensing, by_spin, diagonal, multiply, power
+from torchlens.model.random import Key, white_alm, white_maps
+from torchlens.model.theory import Theory
+from torchlens.sphere import Engine, almxfl, get_engine, lmax_of, resize
+from torchlens.sphere.memory import require_memory
+from torchlens.sphere.pixels import Pixels, Sampler
+
+OVERSAMPLING = 1.1
+
+
+def convergence(phi: Tensor) -> Tensor:
+    """kappa = L (L + 1) phi / 2."""
+    ell = np.arange(lmax_of(phi) + 1.0)
+    return almxfl(phi, ell * (ell + 1) / 2)
+
+
+@dataclass(frozen=True)
+class Sky:
+    splits: Any  # a tensor; a pixell map if only that can carry the geometry
+    phi: Tensor  # up to the experiment's lmax
+    pixels: Pixels | None
+
+    @property
+    def kappa(self) -> Tensor:
+        return convergence(self.phi)
+
+
+class Simulator:
+    """Each field has its own random stream, so one seed is the same sky in every experiment."""
+
+    def __init__(self, theory: Theory, experiment: Experiment, engine: Engine, pixels: Pixels | None) -> None:
+        experiment.require_same_sky(theory)
+        self.theory, self.experiment, self.engine, self.pixels = theory, experiment, engine, pixels
+        self.components, self.coverage = experiment.components, experiment.coverage
+        self.lmax_sky = min(experiment.lmax_sky, *map(theory.lmax, ("unlensed", "lensed", "phi")))
+        # A mask couples the sky above lmax into the band, so such maps must hold it.
+        self.lmax = experiment.lmax if self.coverage is None else self.lmax_sky
+
+    def gaussian_sky(self, key: Key, kind: str, lmax: int) -> Tensor:
+        """A batch of one sky with the `unlensed` or `lensed` spectra."""
+        rows = ["teb".index(component) for component in self.components]
+        root = power(self.theory.matrix(kind, "teb", lmax), 0.5)[:, rows]
+        count = np.flatnonzero(root.any(axis=(0, 1)))[-1] + 1
+        return multiply(root[:, :, :count], white_alm((*key, "cmb"), count, lmax, self.engine))
+
+    def lensed_sky(self, key: Key) -> tuple[Tensor, Tensor]:
+        """A batch of one lensed sky, and its potential."""
+        lmax = self.lmax_sky
+        phi = almxfl(white_alm((*key, "phi"), 1, lmax, self.engine)[0, 0], np.sqrt(self.theory.phi))
+        lensing = Lensing(self.engine, self.components, lmax, self.lmax, int(OVERSAMPLING * lmax), phi)
+        return lensing(self.gaussian_sky(key, "unlensed", lmax)), phi
+
+    def observe(self, sky: Tensor, key: Key, beam: NDArray, noise: float) -> Tensor:
+        """The data of a sky, `(components, ...)`, with `noise` times the co-add's noise power."""
+        count, lmax = len(self.components), self.lmax
+        white = self.experiment.white_power()[:, None]
+        smooth = self.experiment.noise_power(lmax) - (0 if self.coverage is None else white)
+        smooth = noise * np.maximum(smooth, 0) * (np.arange(lmax + 1) >= 2)
+        alm = almxfl(sky, beam)
+        if smooth.any():
+            draw = white_alm((*key, "noise"), count, lmax, self.engine)
+            multiply(diagonal(np.sqrt(smooth) / self._window), draw, alm)
+        if self.pixels is None:
+            return alm[0]
+        maps = self._sampler.put(by_spin(self._sampler.synthesis, alm, self.components)[0])
+        if self.coverage is not None and noise:
+            draw = white_maps((*key, "pixels"), count, self.pixels.shape, self.engine)
+            maps.addcmul_(draw, self._pixel_scatter, value=noise**0.5)
+        return maps
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        assert self.pixels is not None
+        keep = None if self.coverage is None else self.coverage.mask > 0
+        return self.pixels.sampler(self.engine, self.lmax, self.experiment.require_pixel_window(), keep)
+
+    @cached_property
+    def _window(self) -> NDArray:
+        """Noise is added to pixels, so it is not smoothed by their window."""
+        if self.pixels is None or not self.experiment.require_pixel_window():
+            return np.ones(1)
+        return np.array([self.pixels.window(self.lmax, 2 * (c != "t")) for c in self.components])
+
+    @cached_property
+    def _pixel_scatter(self) -> Tensor:
+        assert self.coverage is not None
+        ivar = self.coverage.ivar
+        if ivar is None:
+            ivar = np.multiply.outer(1 / self.experiment.white_power(), self.coverage.pixels.area)
+        return self.engine.tensor(ivar).rsqrt().nan_to_num_(posinf=0.0)
+
+
+def simulate(
+    theory: Theory,
+    experiment: Experiment,
+    n_splits: int = 4,
+    seed: int = 0,
+    *,
+    pixels: Pixels | None = None,
+    device: str | torch.device | None = None,
+    engine: str | None = None,
+    precision: str = "single",
+) -> Sky:
+    """A lensed sky, and splits of it with independent noise.
+
+    The splits are alm, or maps if the experiment has an ivar or a mask or `pixels` is given.
+    """
+    for name, value, least in (("n_splits", n_splits, 1), ("seed", seed, 0)):
+        if not isinstance(value, int | np.integer) or value < least:
+            raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if None not in (pixels, experiment.pixels) and pixels != experiment.pixels:
+        raise InputError(f"The experiment's ivar or mask is on {experiment.pixels}, not on {pixels}.")
+    pixels, chosen = pixels or experiment.pixels, get_engine(device, engine, precision)
+    simulator = Simulator(theory, experiment, chosen, pixels)
+    for kind in ("unlensed", "lensed", "phi"):
+        theory.require(kind, experiment.lmax_sky, "a simulation")
+    if pixels is not None:
+        experiment.require_pixel_window()
+        if experiment.lmax > pixels.lmax:
+            raise InputError(
+                f"{pixels} carries multipoles up to {pixels.lmax}, but lmax is {experiment.lmax}."
+            )
+    lmax, count = experiment.lmax_sky, len(experiment.components)
+    size = experiment.lmax**2 if pixels is None else np.prod(pixels.shape)
+    needed = chosen.workspace(chosen.lensing_grid(int(OVERSAMPLING * lmax)), lmax)
+    needed += count * ((n_splits + 2) * size + 6 * lmax**2) * chosen.real.itemsize
+    require_memory(needed, chosen.device, "This simulation", "Lower lmax or n_splits.")
+
+    weights = experiment.weights(n_splits)
+    beams = np.broadcast_to(experiment.beams(simulator.lmax), (n_splits, simulator.lmax + 1))
+    sky, phi = simulator.lensed_sky(("sky", int(seed)))
+    splits: Any = None
+    for index, (beam, weight) in enumerate(zip(beams, weights, strict=True)):
+        split = simulator.observe(sky, ("sky", int(seed), index), beam.copy(), 1 / weight)
+        if splits is None:
+            splits = split.new_empty(n_splits, *split.shape)
+        splits[index] = split
+    if pixels is not None and experiment.pixels is None and len(pixels.shape) == 2:
+        splits = pixels.wrap(splits)
+    return Sky(splits, resize(phi, experiment.lmax), pixels)

@@ -1,0 +1,178 @@
+"""Splits as the estimators take them: checked, on a common beam, and reduced to `N^-1 d`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import combinations, permutations
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchlens.errors import InputError
+from torchlens.model.coverage import BAD
+from torchlens.model.experiment import ARCMIN, Experiment
+from torchlens.model.fields import spin_fields
+from torchlens.model.noise import Noise
+from torchlens.model.theory import Theory
+from torchlens.sphere import almxfl, dot, lmax_of, spectrum
+from torchlens.sphere.pixels import Pixels, pixels_of
+
+
+def inspected(splits: Any, experiment: Experiment) -> tuple[Sequence, Pixels | None, NDArray | None]:
+    """The splits as a sequence, their pixels (None for alm), and the plane of bad pixels that have weight."""
+    try:
+        items = [item if isinstance(item, Tensor | np.ndarray) else np.asarray(item) for item in splits]
+    except (TypeError, ValueError):
+        items = []
+    if not items or any(item.shape != items[0].shape for item in items):
+        raise InputError("The splits must be an array, or a list of arrays that all have one shape.")
+    first, count = items[0], len(experiment.components)
+    harmonic = first.is_complex() if isinstance(first, Tensor) else np.iscomplexobj(first)
+    car = hasattr(first, "wcs") or (experiment.pixels is not None and len(experiment.pixels.shape) == 2)
+    if first.ndim != 2 + (car and not harmonic) or len(first) != count:
+        order = experiment.components.upper() if harmonic else {1: "I", 2: "QU", 3: "IQU"}[count]
+        raise InputError(
+            f"Fields {experiment.fields} need splits of shape (n_splits, {count}, ...) with the components "
+            f"{', '.join(order)}, not {(len(items), *first.shape)}. CAR maps must be pixell maps."
+        )
+    if harmonic:
+        _check_alm(items, experiment)
+        return items, None, None
+    pixels = (
+        experiment.pixels if experiment.pixels and car and not hasattr(first, "wcs") else pixels_of(first)
+    )
+    pixels.check(first.shape, "Splits")
+    if experiment.pixels not in (None, pixels) or any(
+        pixels_of(m) != pixels for m in items if hasattr(m, "wcs")
+    ):
+        raise InputError(
+            f"The splits are on {pixels}. They must all share pixels, with any ivar and mask too."
+        )
+    experiment.require_pixel_window()
+    bad = np.zeros(pixels.shape, bool)
+    for index, item in enumerate(items):
+        for plane in item:
+            bad |= _bad(plane)
+        if experiment.coverage is None and bad.any():
+            raise InputError(
+                f"Split {index} has {bad.sum()} pixels that are NaN, infinite or UNSEEN. Give the "
+                "experiment a mask or an ivar, so that they can have zero weight."
+            )
+    if experiment.coverage is not None:
+        bad &= experiment.coverage.mask > 0
+    return items, pixels, bad if bad.any() else None
+
+
+def _bad(values: Any) -> NDArray:
+    if isinstance(values, Tensor):
+        return (~(values.abs() < BAD)).cpu().numpy()
+    return ~(np.abs(np.asarray(values)) < BAD) | np.ma.getmask(values)
+
+
+def _check_alm(items: Sequence, experiment: Experiment) -> None:
+    if experiment.coverage is not None:
+        raise InputError("An experiment with an ivar or a mask needs the splits as maps, not as alm.")
+    lmax = lmax_of(items[0])
+    if lmax < experiment.lmax:
+        raise InputError(f"The splits end at l = {lmax}, below lmax = {experiment.lmax}. Lower lmax.")
+    for index, item in enumerate(items):
+        if _bad(item).any():
+            raise InputError(f"Split {index} has coefficients that are NaN or infinite.")
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    weighted: Tensor = field(repr=False)  # N^-1 d of each split
+    noise: Noise = field(repr=False)
+
+    @property
+    def n_splits(self) -> int:
+        return len(self.weighted)
+
+    @property
+    def weights(self) -> NDArray:
+        return self.noise.experiment.weights(self.n_splits)
+
+    @property
+    def sky_fraction(self) -> float:
+        return self.noise.sky_fraction
+
+    @property
+    def assumed_levels(self) -> dict[str, float]:
+        """The co-add's noise in the filter, in uK arcmin, over the upper half of each range."""
+        return self._levels(self.noise.power)
+
+    @property
+    def noise_levels(self) -> dict[str, float]:
+        """The same, measured from the differences of the splits."""
+        if self.n_splits < 2:
+            return {}
+        weights, splits = self.weights, self.weighted
+        mean = sum(weight * split for weight, split in zip(weights, splits, strict=True))
+        scatter = sum(
+            w * spectrum(split - mean).cpu().numpy() for w, split in zip(weights, splits, strict=True)
+        )
+        return self._levels(self.noise.power * scatter / (self.n_splits - 1) * self._upper_half)
+
+    def check_power(self, theory: Theory) -> None:
+        """Refuse data that are not the sky in uK with COSMO polarisation."""
+        noise = self.noise
+        sky = np.array([theory.lensed[2 * c][: noise.lmax + 1] for c in noise.components])
+        for index, (split, weight) in enumerate(zip(self.weighted, self.weights, strict=True)):
+            measured, expected = spectrum(split).cpu().numpy(), noise.expected_power(sky, 1 / weight)
+            for row, component in enumerate(noise.components.removesuffix("b")):
+                ratios = measured[row, noise.used[row]] / expected[row, noise.used[row]]
+                low, middle, high = np.percentile(ratios, [10, 50, 90])
+                if high < 1e-4 or low > 1e3:
+                    raise InputError(
+                        f"Split {index} has {middle:.2g} times the {component.upper()} power of the theory plus "
+                        "noise. Maps must be in uK: check the units, the beam and the noise level."
+                    )
+            if "e" in noise.components:
+                clear = noise.used[-2:].all(0) & (expected[-2] > 10 * expected[-1])
+                e, b = (measured[-2:, clear] / expected[-2, clear]).sum(1)
+                if clear.sum() > 8 and e > 0.2 * clear.sum() and b > 0.6 * e:
+                    raise InputError(
+                        f"Split {index} has about as much B power as E. Either the sign of U is wrong "
+                        "(polarization must be COSMO, not IAU) or the noise is far above the stated level."
+                    )
+
+    def check_independence(self) -> None:
+        """Refuse splits that share their noise: the cross-only estimators would keep its bias."""
+        scale, splits = np.sqrt(self._upper_half), self.weighted
+
+        def size(alm: Tensor) -> float:
+            scaled = almxfl(alm, scale)
+            return float(dot(scaled, scaled).sum())
+
+        apart, floor = np.zeros((self.n_splits, self.n_splits)), 1e-8 * size(splits[0])
+        for i, j in combinations(range(self.n_splits), 2):
+            apart[i, j] = apart[j, i] = size(splits[i] - splits[j])
+            if apart[i, j] <= floor:
+                raise InputError(
+                    f"Splits {i} and {j} are the same map, but each needs noise of its own. "
+                    "For data without noise, pass one split and cross=False."
+                )
+        for i, j, k in permutations(range(self.n_splits), 3):
+            if apart[i, j] + apart[i, k] - apart[j, k] < 0.02 * apart[j, k]:  # twice the noise of i alone
+                raise InputError(
+                    f"Split {i} has no noise of its own: it looks like a co-add that includes splits {j} "
+                    f"and {k}. Give only the independent splits."
+                )
+
+    @cached_property
+    def _upper_half(self) -> NDArray:
+        """One over the expected noise power where noise matters most, and zero elsewhere."""
+        noise, ell = self.noise, np.arange(self.noise.lmax + 1)
+        middles = np.array([[sum(noise.experiment.limits(c)) // 2] for c in noise.components])
+        band = noise.used & (ell >= middles)
+        return band / np.where(band, noise.expected_power(np.zeros(1), 1.0), 1)
+
+    def _levels(self, power: NDArray) -> dict[str, float]:
+        band = self._upper_half > 0
+        return {
+            "P" if spin else "T": float(np.sqrt(power[part][band[part]].mean()) / ARCMIN)
+            for spin, part in spin_fields(self.noise.components)
+        }

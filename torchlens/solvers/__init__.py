@@ -1,0 +1,1 @@
+"""Batched conjugate gradients and L-BFGS, on plain tensors."""

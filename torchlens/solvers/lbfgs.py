@@ -1,0 +1,83 @@
+"""L-BFGS ascent from gradients alone, in variables whose initial Hessian is the identity."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from torchlens.errors import ConvergenceError
+
+MEMORY = 10
+# The gradient of a sound ascent overshoots its first size by far less than this.
+BLOW_UP = 10.0
+# Bounds on how far the secant may move from the trial step, as its multiple.
+SECANT = (0.1, 3.0)
+
+
+@dataclass
+class Step:
+    """The state after one more gradient."""
+
+    point: Tensor  # the best estimate of the maximum
+    remaining: Tensor  # the quasi-Newton estimate of the way left from the last point that was judged
+    slope: float  # the norm of the gradient there
+    length: float  # of the step to `point`, as a multiple of `remaining`
+
+
+class InverseHessian:
+    def __init__(self, dot: Callable[[Tensor, Tensor], float]) -> None:
+        self.dot = dot
+        self.pairs: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=MEMORY)
+
+    def update(self, step: Tensor, fall: Tensor) -> float:
+        """Learn from the fall of the gradient over a step, unless the curvature (returned) is not positive."""
+        curvature = self.dot(step, fall)
+        if curvature > 0:
+            self.pairs.append((step, fall, curvature))
+        return curvature
+
+    def __call__(self, gradient: Tensor) -> Tensor:
+        direction, weights = gradient.clone(), []
+        for step, fall, curvature in reversed(self.pairs):
+            weights.append(self.dot(step, direction) / curvature)
+            direction.sub_(fall, alpha=weights[-1])
+        for step, fall, curvature in self.pairs:
+            direction.add_(step, alpha=weights.pop() - self.dot(fall, direction) / curvature)
+        return direction
+
+
+def ascend(
+    gradient: Callable[[Tensor], Tensor],
+    start: Tensor,
+    dot: Callable[[Tensor, Tensor], float],
+    length: float,
+    secant: bool,
+) -> Iterator[Step]:
+    """Yield a step for each evaluation of the gradient, without end: the caller decides when to stop.
+
+    Steps are `length` times the quasi-Newton step. With `secant` that is only a trial: the point and its
+    gradient are then interpolated to the top of the line, at no further evaluation, and the next trial
+    takes that length. On a quadratic this is conjugate gradients.
+    """
+    inverse = InverseHessian(dot)
+    point, uphill = start, gradient(start)
+    first = math.sqrt(dot(uphill, uphill))
+    while True:
+        slope = math.sqrt(dot(uphill, uphill))
+        if not slope <= BLOW_UP * first:
+            raise ConvergenceError(
+                f"The iteration diverged: its gradient went from {first:.3g} to {slope:.3g}."
+            )
+        direction = inverse(uphill)
+        step = length * direction
+        yield Step(point + step, direction, slope, length)
+
+        fall = uphill - gradient(point + step)
+        curvature = inverse.update(step, fall)
+        share = 1.0
+        if secant and curvature > 0:
+            share = min(max(dot(step, uphill) / curvature, SECANT[0]), SECANT[1])
+            length = min(length * share, 1.0)
+        point, uphill = point.add(step, alpha=share), uphill.sub(fall, alpha=share)
