@@ -1,5 +1,6 @@
 import gzip
 import shutil
+import tracemalloc
 
 import healpy as hp
 import numpy as np
@@ -237,21 +238,33 @@ def test_a_malformed_card_of_no_concern_is_passed_over(path):
 
 def test_splits_fill_one_array(path):
     paths = [
-        healpix(path, dtype=np.float32),
+        healpix(path, cards={"PIXWIN": True}, dtype=np.float32),
         healpix(
             path.with_name("b.fits"), hp.reorder(2e-6 * IQU, r2n=True), nest=True, column_units="K", coord="C"
         ),
     ]
     splits = read_splits(paths, "P")
     np.testing.assert_allclose(splits.values, [IQU[1:], 2 * IQU[1:]], rtol=1e-7)
-    assert (splits.values.dtype, splits.frame, splits.shrink) == (np.float64, "equatorial", None)
+    assert (splits.values.dtype, splits.frame, splits.pixel_window) == (np.float64, "equatorial", None)
     assert all(np.shares_memory(split.values, splits.values) for split in splits.files)
+
+
+def test_reading_needs_little_memory_besides_the_result(path):
+    maps = np.random.default_rng(0).normal(size=(10, 12 * 64**2))
+    paths = [healpix(path.with_name(f"{i}.fits"), maps + i, nest=True, column_names=PLANCK) for i in range(2)]
+    read_split(paths[0], "T")  # the imports
+    tracemalloc.start()
+    size = read_splits(paths, "TP").values.nbytes
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.3 * size
 
 
 def test_splits_that_do_not_belong_together(path):
     healpix(path, coord="G")
     others = {
         "same data": shutil.copy(path, path.with_name("copy.fits")),
+        "shrink": healpix(path.with_name("small.fits"), 2 * IQU, {"SHRINK": 4}),
         "one grid": healpix(path.with_name("coarse.fits"), hp.ud_grade(IQU, 8)),
         "galactic in .* equatorial in": healpix(path.with_name("c.fits"), 2 * IQU, {"COORDSYS": "CELESTIAL"}),
     }

@@ -42,6 +42,7 @@ def on(pixels, function):
         (IVAR, {"cards": {"POLCCONV": "IAU"}}, {}),
         (IVAR * 1e12, {}, {"units": "K"}),
         (IVAR * 1e12, {"column_units": "1/K^2"}, {}),
+        (IVAR, {"column_units": "uK"}, {"units": "uK"}),
         (IVAR * 1e6, {"column_units": "(mK_CMB)^(-2)", "column_names": ["WEI_I", "WEI_Q", "WEI_U"]}, {}),
         (IVAR[[0, 1, 1, 1, 0, 2]], {}, {}),
         (IVAR[::-1], {"column_names": ["A", "B", "C"]}, {"columns": ["C", "B", "A"]}),
@@ -81,6 +82,7 @@ def test_one_plane_of_weights(save, fields, cards, weight_of, factors):
     ("maps", "written", "message"),
     [
         (IVAR * 1e12, {}, "weight_units"),
+        (IVAR, {"column_units": "uK"}, "unit of a map.*weight_units"),
         (VARIANCE, {"column_units": "uK^2"}, r"`\[experiment\] variance`"),
         (IVAR - 120, {}, "negative nowhere"),
         (np.ones(192), {}, "nside 8, but these are on HEALPix nside 4"),

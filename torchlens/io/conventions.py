@@ -50,9 +50,14 @@ def parse_units(text: str) -> tuple[str, int]:
     return {None: "K", "m": "mK", "milli": "mK"}.get(prefix, "uK"), int(power or 1) * (-1 if inverse else 1)
 
 
-def units_of(written: Sequence[object], option: str, stated: str | None) -> list[tuple[str, int] | None]:
+def units_of(
+    written: Sequence[object],
+    option: str,
+    stated: str | None,
+    parse: Callable[[str], tuple[str, int]] = parse_units,
+) -> list[tuple[str, int] | None]:
     """Each plane's unit and power. Planes that give none share the unit of the others."""
-    found = [settle("The unit", text, option, stated, parse_units) for text in written]
+    found = [settle("The unit", text, option, stated, parse) for text in written]
     return [unit or next(filter(None, found), None) for unit in found]
 
 

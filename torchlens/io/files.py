@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from torchlens.errors import InputError, ResourceError
 
@@ -51,6 +52,12 @@ def atomic(path: PathLike, overwrite: bool = False) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def release(table: Any) -> None:
+    """Without this, astropy copies all of a table HDU's columns when it is closed or collected."""
+    for column in table.columns:
+        del column.array
 
 
 def _rename_unless_taken(source: Path, target: Path) -> None:

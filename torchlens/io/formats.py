@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from torchlens.errors import InputError, choose
 from torchlens.io.conventions import settle
-from torchlens.io.files import PathLike, reading
+from torchlens.io.files import PathLike, reading, release
 from torchlens.sphere.alm import lmax_of, n_alm, resize
 from torchlens.sphere.pixels import Car, Healpix, Pixels, pixels_of
 
@@ -80,6 +80,7 @@ class HealpixTable(Contents):
         first = int(str(header.get("INDXSCHM")).upper() == "EXPLICIT" or names[0].upper() == "PIXEL")
         self.columns = [hdu.data.field(index) for index in range(first, len(names))]
         self.index = hdu.data.field(0) if first else None
+        release(hdu)
         self.names, self.units = (
             names[first:],
             [unit or header.get("BUNIT") for unit in hdu.columns.units[first:]],
@@ -158,20 +159,22 @@ class AlmTables(Contents):
     """Rows of `(l^2 + l + m + 1, real, imaginary)`. Coefficients that are not listed are zero."""
 
     def __init__(self, hdus: list[Any], header: dict[str, Any]) -> None:
-        self.header, self.tables = header, [hdu.data for hdu in hdus]
+        self.header, self.tables = header, [[hdu.data.field(i) for i in range(3)] for hdu in hdus]
+        for hdu in hdus:
+            release(hdu)
         # The HEALPix tools give every HDU the same name, or none of a component.
         self.names = [hdu.name if len(hdu.name) < 6 or len(hdus) == 1 else "" for hdu in hdus]
         self.units = [hdu.columns[1].unit or hdu.header.get("BUNIT") for hdu in hdus]
-        self.double = [_is_double(table.field(1)) for table in self.tables]
-        self.lmax = min(math.isqrt(int(table.field(0).max()) - 1) for table in self.tables)
-        if any(len(table) < n_alm(self.lmax) - 3 for table in self.tables):
+        self.double = [_is_double(real) for _, real, _ in self.tables]
+        self.lmax = min(math.isqrt(int(index.max()) - 1) for index, _, _ in self.tables)
+        if any(index.size < n_alm(self.lmax) - 3 for index, _, _ in self.tables):
             self.note = "unlisted m taken as zero"
 
     def read(self, planes: Sequence[int], out: NDArray) -> None:
         lmax = lmax_of(torch.from_numpy(out))
         out[...] = 0
         for plane, alm in zip(planes, out, strict=True):
-            index, real, imaginary = (self.tables[plane].field(column).ravel() for column in range(3))
+            index, real, imaginary = (column.reshape(-1) for column in self.tables[plane])
             for rows in chunks(index):
                 code = index[rows].astype(np.int64) - 1
                 ell = np.sqrt(np.abs(code)).astype(np.int64)

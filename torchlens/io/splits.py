@@ -105,8 +105,12 @@ def read_splits(
     values = values if pixels is None else pixels.wrap(values)
     files = [replace(split, values=one) for split, one in zip(files, values, strict=True)]
     _check_distinct(files)
-    common = [_common(files, name) for name in ("frame", "pixel_window", "shrink")]
-    return Splits(values, pixels, common[0], common[1], common[2], tuple(files))
+    frame = _common("frame", {split.frame: split.path for split in files})
+    window = _common("pixel window", {split.pixel_window: split.path for split in files})
+    if any(split.pixel_window is None for split in files):
+        window = None
+    _common("shrink", {split.shrink or 1: split.path for split in files})
+    return Splits(values, pixels, frame, window, files[0].shrink, tuple(files))
 
 
 def _shape(contents: Contents, lmax: int | None) -> tuple[int, ...]:
@@ -210,10 +214,10 @@ def _check_distinct(files: list[Split]) -> None:
             )
 
 
-def _common(files: list[Split], name: str) -> Any:
-    """The value that the files state, if any does."""
-    stating = {getattr(split, name): split.path for split in files if getattr(split, name) is not None}
-    if len(stating) > 1:
-        found = ", but ".join(f"{value} in {path}" for value, path in stating.items())
-        raise InputError(f"The splits must agree in their {name.replace('_', ' ')}, which is {found}.")
-    return next(iter(stating), None)
+def _common(name: str, paths: dict[Any, Path]) -> Any:
+    """The one value, if any, that files state."""
+    paths.pop(None, None)
+    if len(paths) > 1:
+        found = ", but ".join(f"{value} in {path}" for value, path in paths.items())
+        raise InputError(f"The splits must agree in their {name}, which is {found}.")
+    return next(iter(paths), None)

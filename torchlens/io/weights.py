@@ -45,7 +45,7 @@ def read_weights(
         if units is not None:
             units = f"{conventions.parse_units(units)[0]}^{power}"
         found = conventions.units_of(
-            [contents.units[i] for i in planes], "`[experiment] weight_units`", units
+            [contents.units[i] for i in planes], "`[experiment] weight_units`", units, _squared_unit
         )
         values = np.empty((len(planes), *own.shape), "f8" if contents.double[planes[0]] else "f4")
         contents.read(planes, values)
@@ -71,12 +71,17 @@ def _pixels(contents: Contents, frame: str | None) -> Pixels:
     return contents.pixels
 
 
+def _squared_unit(text: str) -> tuple[str, int]:
+    unit = conventions.parse_units(text)
+    if abs(unit[1]) != 2:
+        raise InputError(f"{text!r} is the unit of a map or its rms, not of a variance or its inverse.")
+    return unit
+
+
 def _to_inverse_variance(plane: NDArray, unit: tuple[str, int] | None, power: int, pixels: Pixels) -> None:
     if unit is not None and unit[1] != power:
-        remedy = {2: "`[experiment] variance`", -2: "`[experiment] ivar`"}.get(
-            unit[1], "a map, not as a weight"
-        )
-        raise InputError(f"Its unit is {unit[0]}^{unit[1]}. Give it as {remedy}.")
+        option = "variance" if unit[1] > 0 else "ivar"
+        raise InputError(f"Its unit is {unit[0]}^{unit[1]}. Give it as `[experiment] {option}`.")
     plane[np.isnan(plane)] = 0
     # Resampling leaves values a rounding error below zero.
     if plane.min() < -1e-6 * plane.max() or plane.max() <= 0:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchlens.errors import InputError
 from torchlens.io.conventions import FRAMES, PIXEL_WINDOW_CARD, SHRINK_CARD, parse_frame
-from torchlens.io.files import PathLike, atomic
+from torchlens.io.files import PathLike, atomic, release
 from torchlens.sphere.alm import degrees, lmax_of, orders
 from torchlens.sphere.pixels import Car, Healpix, Pixels, pixels_of
 from torchlens.sphere.pixels.base import on_host
@@ -25,6 +25,15 @@ HEALPIX_COLUMNS = {"I": "TEMPERATURE", "Q": "Q_POLARISATION", "U": "U_POLARISATI
 RESERVED = re.compile("END|CONTINUE|SIMPLE|EXTEND|XTENSION|BSCALE|BZERO|BLANK|(TSCAL|TZERO|TDIM|NAXIS)[0-9]*")
 
 
+class Labels(TypedDict, total=False):
+    """What a header may say. None leaves a card out."""
+
+    frame: str | None
+    pixel_window: bool | None
+    shrink: int | None
+    cards: Cards | None  # any others: a value, or (value, comment), for each name
+
+
 def write_map(
     path: PathLike,
     maps: ArrayLike | Tensor,
@@ -32,16 +41,13 @@ def write_map(
     *,
     names: Sequence[str] | None = None,
     units: str = "uK",
-    frame: str | None = None,
-    pixel_window: bool | None = None,
-    shrink: int | None = None,
-    cards: Cards | None = None,
     overwrite: bool = False,
+    **labels: Unpack[Labels],
 ) -> None:
     """One plane or several, as a HEALPix table or a CAR image.
 
     `names` are by default I; Q, U; or I, Q, U, in the COSMO convention. `units` is "" for a
-    dimensionless map. A card is a value or `(value, comment)`.
+    dimensionless map.
     """
     from astropy.io import fits
 
@@ -50,7 +56,7 @@ def write_map(
     pixels.check(values.shape)
     planes = values.reshape(-1, *pixels.shape).astype(np.result_type(values, np.float32), copy=False)
     names = _names(names, len(planes), "IQU")
-    own = _conventions(frame, pixel_window, shrink)
+    own = _conventions(labels)
     if isinstance(pixels, Car):
         hdu = fits.PrimaryHDU(planes if len(planes) > 1 else planes[0], pixels.wcs.to_header(relax=True))
         own |= {"BUNIT": units} | {f"PLANE{number}": name for number, name in enumerate(names, 1)}
@@ -71,9 +77,8 @@ def write_map(
         own |= {"PIXTYPE": "HEALPIX", "ORDERING": "RING", "NSIDE": pixels.nside, "INDXSCHM": "IMPLICIT"}
         own |= {"OBJECT": "FULLSKY", "FIRSTPIX": 0, "LASTPIX": pixels.shape[0] - 1, "BAD_DATA": UNSEEN}
         hdus = [fits.PrimaryHDU(), hdu]
-    _label(hdu.header, own, cards)
-    with atomic(path, overwrite) as temporary:
-        fits.HDUList(hdus).writeto(temporary)
+    _label(hdu.header, own, labels.get("cards"))
+    _save(path, hdus, overwrite)
 
 
 def write_alm(
@@ -82,11 +87,8 @@ def write_alm(
     *,
     names: Sequence[str] | None = None,
     units: str = "uK",
-    frame: str | None = None,
-    pixel_window: bool | None = None,
-    shrink: int | None = None,
-    cards: Cards | None = None,
     overwrite: bool = False,
+    **labels: Unpack[Labels],
 ) -> None:
     """An HDU for each component, by default named T; E, B; or T, E, B. Options are as in `write_map`."""
     from astropy.io import fits
@@ -96,15 +98,23 @@ def write_alm(
     rows = values.reshape(-1, values.shape[-1]).astype(np.result_type(values, np.complex64), copy=False)
     ell = degrees(lmax, cpu)
     index = (ell * (ell + 1) + orders(lmax, cpu) + 1).numpy()
-    own = _conventions(frame, pixel_window, shrink) | {"MAX-LPOL": lmax, "MAX-MPOL": lmax}
+    own = _conventions(labels) | {"MAX-LPOL": lmax, "MAX-MPOL": lmax}
     hdus = [fits.PrimaryHDU()]
     for name, row in zip(_names(names, len(rows), "TEB"), rows, strict=True):
         hdus.append(
             _table(["index", "real", "imag"], [index, row.real, row.imag], ["l*l+l+m+1", units, units])
         )
-        _label(hdus[-1].header, own | {"EXTNAME": name}, cards)
+        _label(hdus[-1].header, own | {"EXTNAME": name}, labels.get("cards"))
+    _save(path, hdus, overwrite)
+
+
+def _save(path: PathLike, hdus: list[Any], overwrite: bool) -> None:
+    from astropy.io import fits
+
     with atomic(path, overwrite) as temporary:
         fits.HDUList(hdus).writeto(temporary)
+    for table in hdus[1:]:
+        release(table)
 
 
 def _names(names: Sequence[str] | None, count: int, letters: str) -> list[str]:
@@ -117,12 +127,13 @@ def _names(names: Sequence[str] | None, count: int, letters: str) -> list[str]:
     return [_text(name) for name in names]
 
 
-def _conventions(frame: str | None, pixel_window: bool | None, shrink: int | None) -> dict[str, Any]:
+def _conventions(labels: Labels) -> dict[str, Any]:
+    frame = labels.get("frame")
     return {
         "POLCCONV": ("COSMO", "polarisation convention"),
         "COORDSYS": (frame and FRAMES[parse_frame(frame)][0], "G Galactic, C equatorial, E ecliptic"),
-        PIXEL_WINDOW_CARD: (pixel_window, "whether the pixel window is included"),
-        SHRINK_CARD: (shrink, "the sphere is shrunk by this factor"),
+        PIXEL_WINDOW_CARD: (labels.get("pixel_window"), "whether the pixel window is included"),
+        SHRINK_CARD: (labels.get("shrink"), "the sphere is shrunk by this factor"),
     }
 
 
