@@ -1,8 +1,10 @@
 """Spectra from CAMB, as the keyword arguments of `Theory`. CAMB is imported only when it is used."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from torchlens.errors import InputError
@@ -10,6 +12,9 @@ from torchlens.errors import InputError
 PAIRS = ("tt", "ee", "bb", "te")  # in the order of CAMB's columns
 DEFAULT_LMAX = 6000  # enough for every preset
 GRADIENT_COLUMNS = [0, 1, 2, 4]  # T grad T, E grad E, B grad B and T grad E
+# Lensing draws on the unlensed sky up to REACH multipoles higher. CAMB's template continues a file's spectra
+# that far, or to its own end, and all but the file's last MARGIN multipoles are then good to 1%.
+REACH, TEMPLATE_LMAX, MARGIN = 2500, 8000, 500
 
 
 def by_pair(columns: NDArray) -> dict[str, NDArray]:
@@ -20,17 +25,17 @@ def run_camb(params: Any) -> dict[str, Any]:
     """Scalar spectra for a `CAMBparams`, or for the arguments of `camb.set_params`."""
     import camb
 
+    if not isinstance(params, Mapping | camb.CAMBparams):
+        raise InputError(f"CAMB takes a CAMBparams or a dict for camb.set_params, not {params!r}.")
     try:
         if isinstance(params, Mapping):
             # Lensing moves power from far smaller scales than CAMB's own default reaches.
             accuracy = max(4, params.get("lmax", DEFAULT_LMAX) // 600)
             params = camb.set_params(**{"lmax": DEFAULT_LMAX, "lens_potential_accuracy": accuracy, **params})
-        if not isinstance(params, camb.CAMBparams):
-            raise InputError(f"CAMB takes a CAMBparams or a dict for camb.set_params, not {params!r}.")
         if not (params.WantCls and params.WantScalars and params.DoLensing):
-            raise InputError("The CAMB parameters must have WantCls, WantScalars and DoLensing set.")
+            raise ValueError("WantCls, WantScalars and DoLensing must be set")
         results = camb.get_results(params)
-    except (camb.CAMBError, camb.CAMBValueError, camb.CAMBUnknownArgumentError, TypeError) as error:
+    except (camb.CAMBError, camb.baseconfig.CAMBFortranError, ValueError, TypeError) as error:
         raise InputError(f"CAMB refused the parameters: {error}") from error
     lmax = len(results.get_lensed_scalar_cls()) - 1
     units = {"CMB_unit": "muK", "raw_cl": True}
@@ -40,3 +45,39 @@ def run_camb(params: Any) -> dict[str, Any]:
         "gradient": by_pair(results.get_lensed_gradient_cls(lmax, **units)[:, GRADIENT_COLUMNS]),
         "phi": results.get_lens_potential_cls(lmax, raw_cl=True)[:, 0],
     }
+
+
+def read_camb(path: str | os.PathLike, lensed: str | os.PathLike | None, form: str | None) -> dict[str, Any]:
+    """The unlensed spectra and potential of one file, with the lensed spectra of another or computed."""
+    from torchlens.io import read_spectra
+
+    found = read_spectra(path, form)
+    if found.unlensed is None or found.phi is None:
+        fault = "lensed spectra" if found.unlensed is None else "no lensing potential"
+        raise InputError(
+            f"{path}: It holds {fault}. Give CAMB's lenspotentialCls or scalCls file, and any lensedCls "
+            "file as `lensed`."
+        )
+    spectra = _lens(found.unlensed, found.phi) if lensed is None else read_spectra(lensed).lensed
+    if spectra is None:
+        raise InputError(f"{lensed}: It holds unlensed spectra. Give CAMB's lensedCls file, or none.")
+    return {"unlensed": found.unlensed, "lensed": spectra, "phi": found.phi}
+
+
+def _lens(unlensed: Mapping[str, NDArray], phi: NDArray) -> dict[str, NDArray]:
+    from camb.correlations import lensed_cls
+
+    last = min(unlensed["tt"].size, phi.size) - 1
+    if last < 2000:  # the template cannot stand in for the acoustic peaks
+        raise InputError(
+            f"The spectra end at l = {last}, and lensing them needs l = 2000 or a lensedCls file."
+        )
+    top = max(last, min(last + REACH, TEMPLATE_LMAX))
+    ell = np.maximum(np.arange(last + 1.0), 1)
+    scale = ell * (ell + 1) / (2 * np.pi)
+    columns = np.stack([scale * unlensed[pair][: last + 1] for pair in PAIRS], axis=1)
+    deflection = scale * ell * (ell + 1) * phi[: last + 1]
+    lensed = lensed_cls(
+        columns, deflection, top, min(last - MARGIN, top - REACH), use_lensing_template=top > last
+    )
+    return by_pair(lensed / scale[: len(lensed), None])

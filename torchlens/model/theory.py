@@ -1,5 +1,6 @@
 """The fiducial spectra."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from torchlens.errors import InputError
-from torchlens.model.camb import PAIRS, by_pair, run_camb
+from torchlens.model.camb import PAIRS, by_pair, read_camb, run_camb
 
 KINDS = ("unlensed", "lensed", "gradient")
 # Planck 2018 base LCDM, TT,TE,EE+lowE+lensing.
@@ -57,6 +58,17 @@ class Theory:
     def from_camb(cls, params: Any) -> "Theory":
         """Run CAMB on a `CAMBparams`, or on a dict for `camb.set_params`, in which lmax defaults to 6000."""
         return cls(**run_camb(params))
+
+    @classmethod
+    def from_file(
+        cls, path: str | os.PathLike, *, lensed: str | os.PathLike | None = None, form: str | None = None
+    ) -> "Theory":
+        """Read CAMB's lenspotentialCls or scalCls file. `form` names it if its contents are ambiguous.
+
+        Without a `lensed` (lensedCls) file CAMB lenses the spectra, which then end 500 multipoles or more
+        below the file's last.
+        """
+        return cls(**read_camb(path, lensed, form))
 
     def __repr__(self) -> str:
         return f"Theory(lmax={self.lmax('lensed')}, shrink={self.shrink})"
