@@ -1,0 +1,3 @@
+from torchlens.cli import main
+
+main()

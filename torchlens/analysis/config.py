@@ -1,0 +1,243 @@
+"""The TOML config: its keys, their types, and errors that say what to change."""
+
+import dataclasses
+import os
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, get_type_hints
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    create_model,
+    model_validator,
+)
+
+from torchlens import ESTIMATORS
+from torchlens.errors import InputError, choose
+from torchlens.io.files import PathLike, reading
+from torchlens.model.experiment import COMPONENTS, PRESETS, Experiment
+from torchlens.sphere.engines import ENGINES
+from torchlens.sphere.engines.base import DTYPES
+
+
+def _one_of(what: str, valid: Iterable[str]) -> AfterValidator:
+    return AfterValidator(lambda name: choose(what, name, valid))
+
+
+def _beside_config(path: Path, info: ValidationInfo) -> Path:
+    return (info.context or Path()) / os.path.expanduser(path)  # noqa: PTH111 (pathlib raises on "~name.fits")
+
+
+ONE_OR_MORE = (
+    Field(min_length=1),
+    BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
+)
+File = Annotated[Path, AfterValidator(_beside_config)]
+Files = Annotated[list[File], *ONE_OR_MORE]
+Column = int | str
+Columns = Annotated[list[Column], *ONE_OR_MORE]
+Count = Annotated[int, Field(ge=1)]
+
+
+class Section(BaseModel):
+    """A table whose keys may be in any letter case. None means that the user did not say."""
+
+    model_config = ConfigDict(frozen=True, validate_default=True, allow_inf_nan=False)
+    place: ClassVar[str]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_keys(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        spelt = {}
+        for key, value in table.items():
+            homes = [section.place for section in SECTIONS if key.lower() in section.model_fields]
+            if homes and key.lower() not in cls.model_fields:
+                raise InputError(f"The key {key!r} belongs {homes[0]}.")
+            name = choose("key", key, cls.model_fields)
+            if name in spelt:
+                raise InputError(f"The key {name!r} is given twice.")
+            spelt[name] = value
+        return spelt
+
+    def given(self, *names: str) -> dict[str, Any]:
+        """The settings that have a value, of these names or of all."""
+        return {name: value for name, value in self if value is not None and (not names or name in names)}
+
+
+class TheorySection(Section):
+    place = "under [theory]"
+    file: File | None = None
+    lensed: File | None = None
+    form: str | None = None
+    camb: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.file is not None and self.camb is not None:
+            raise InputError("Give `file` or `camb`, not both.")
+        if self.file is None and self.given("lensed", "form"):
+            raise InputError("`lensed` and `form` need a `file` of unlensed spectra and the potential.")
+        return self
+
+
+class ExperimentFiles(Section):
+    """The keys of [experiment] that are no plain Experiment field."""
+
+    place = "under [experiment]"
+    preset: Annotated[str, _one_of("preset", PRESETS)] | None = None
+    fields: Annotated[str, _one_of("fields", COMPONENTS)] | None = None
+    beam: Files | None = None
+    noise_curve_t: File | None = None
+    noise_curve_p: File | None = None
+    ivar: Files | None = None
+    variance: Files | None = None
+    weight_units: str | None = None
+    weight_columns: Columns | None = None
+    weight_of: str | None = None
+    mask: File | None = None
+    mask_column: Column | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.ivar and self.variance:
+            raise InputError("Give `ivar` or `variance`, not both.")
+        if missing := [name for name in ("fields", "lmax") if name not in self.arguments]:
+            raise InputError(f"Give a `preset` ({', '.join(PRESETS)}), or else `{'` and `'.join(missing)}`.")
+        return self
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The keywords of the Experiment on the real sky, with the ivar and the mask as file names."""
+        defaults = {item.name: item.default for item in FIELDS if item.default is not dataclasses.MISSING}
+        return defaults | PRESETS.get(self.preset or "", {}) | self.given(*(item.name for item in FIELDS))
+
+
+FIELDS = [item for item in dataclasses.fields(Experiment) if item.init and item.name != "shrink"]
+_PLAIN: dict[str, Any] = {
+    item.name: (get_type_hints(Experiment)[item.name] | None, None)
+    for item in FIELDS
+    if item.name not in ExperimentFiles.model_fields
+}
+if TYPE_CHECKING:
+    ExperimentSection = ExperimentFiles
+else:
+    ExperimentSection = create_model("ExperimentSection", __base__=ExperimentFiles, **_PLAIN)
+
+
+class DataSection(Section):
+    place = "under [data]"
+    splits: Files
+    units: str | None = None
+    polarization: str | None = None
+    frame: str | None = None
+    ordering: str | None = None
+    columns: Columns | None = None
+
+
+class SimulationSection(Section):
+    place = "under [simulation]"
+    seed: Annotated[int, Field(ge=0)] = 0
+    n_splits: Annotated[Count, Field(le=1000)] | None = None
+    nside: Annotated[Count, Field(le=2**14)] | None = None
+
+
+class ReconstructionSection(Section):
+    place = "under [reconstruction]"
+    recipe: str = "fast"
+    tolerance: float | None = None
+    lmax_unlensed: Count | None = None
+    lmax_phi: Count | None = None
+    gradient_spectra: bool | None = None
+    mean_field_sims: int | None = None
+    map_mean_field_sims: int | None = None
+
+
+class Config(Section):
+    place = "at the top of the file, above every [table]"
+    output: File = Path("out")
+    estimators: Annotated[
+        list[Annotated[str, _one_of("estimator", ESTIMATORS)]],
+        *ONE_OR_MORE,
+        AfterValidator(lambda names: list(dict.fromkeys(names))),
+    ] = list(ESTIMATORS)
+    pairs: bool = False
+    shrink: Count = 1
+    device: Annotated[str, AfterValidator(str.lower)] | None = None
+    engine: Annotated[str, _one_of("engine", ENGINES)] | None = None
+    precision: Annotated[str, _one_of("precision", DTYPES)] = "single"
+    theory: TheorySection = TheorySection.model_construct()
+    experiment: ExperimentSection = Field(default={})  # type: ignore[assignment]
+    data: DataSection | None = None
+    simulation: SimulationSection = SimulationSection.model_construct()
+    reconstruction: ReconstructionSection = ReconstructionSection.model_construct()
+
+    @property
+    def n_splits(self) -> int:
+        """Every setting that counts the splits must agree. A single beam or ivar serves any number."""
+        lists = self.experiment.given("beam", "ivar", "variance", "split_weights")
+        counts = {f"[experiment] {key}": len(items) for key, items in lists.items() if len(items) > 1}
+        if self.simulation.n_splits:
+            counts["[simulation] n_splits"] = self.simulation.n_splits
+        if self.data:
+            counts["[data] splits"] = len(self.data.splits)
+        if len(set(counts.values())) > 1:
+            stated = ", but ".join(f"{count} in `{key}`" for key, count in counts.items())
+            raise InputError(f"The number of splits is {stated}.")
+        return next(iter(counts.values()), 4)
+
+    @property
+    def backend(self) -> dict[str, Any]:
+        return self.given("device", "engine", "precision")
+
+
+SECTIONS: tuple[type[Section], ...] = (
+    Config,
+    TheorySection,
+    ExperimentSection,
+    DataSection,
+    SimulationSection,
+    ReconstructionSection,
+)
+
+
+def load_config(path: PathLike, **overrides: Any) -> Config:
+    """Read a config. Overrides that are not None replace its top-level keys."""
+    with reading(path, UnicodeDecodeError) as file:
+        try:
+            table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(f"It is not valid TOML: {error}.") from None
+        overrides = {key: value for key, value in overrides.items() if value is not None}
+        table = {key: value for key, value in table.items() if key.lower() not in overrides}
+        return parse_config(table | overrides, file.absolute().parent)
+
+
+def parse_config(table: dict[str, Any], folder: Path | None = None) -> Config:
+    """A config from nested dicts, with paths relative to `folder`."""
+    try:
+        return Config.model_validate(table, context=folder)
+    except ValidationError as error:
+        raise InputError(_explained(error.errors()[0])) from None
+
+
+def _explained(fault: Any) -> str:
+    keys = [key for key in fault["loc"][:2] if isinstance(key, str)]
+    if keys and keys[0] in ("theory", "experiment", "data", "simulation", "reconstruction"):
+        keys[0] = f"[{keys[0]}]"
+    wrong = {"model_type": "It should be a table", "path_type": "It should be a file name in quotes"}
+    if fault["type"] == "value_error":
+        cause = str(fault["ctx"]["error"])
+    elif fault["type"] == "missing":
+        cause = "A value is missing."
+    else:
+        cause = f"{wrong.get(fault['type'], fault['msg'].replace('Input', 'It', 1))}, not {fault['input']!r}."
+    return f"{' '.join(keys)}: {cause}" if keys else cause

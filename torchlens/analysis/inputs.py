@@ -1,0 +1,134 @@
+"""From a config to the theory, the experiment and the splits, read from files or simulated."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchlens.analysis.config import Config
+from torchlens.errors import InputError
+from torchlens.io import read_mask, read_splits, read_weights
+from torchlens.model.experiment import Experiment
+from torchlens.model.simulation import Sky, simulate
+from torchlens.model.theory import Theory
+from torchlens.sphere.pixels import Healpix, Pixels, pixels_of
+
+
+@dataclass(frozen=True)
+class Observed:
+    """Splits with the experiment that describes them."""
+
+    experiment: Experiment
+    splits: Any
+    pixels: Pixels | None
+    frame: str | None
+    descriptions: dict[str, str]  # what was understood of each file
+    sky: Sky | None = None  # if they were simulated here
+
+
+def healpix_for(lmax: int) -> Healpix:
+    """The coarsest usual grid on which analysis to lmax is accurate: lmax <= 2 nside."""
+    return Healpix(2 ** ((lmax - 1).bit_length() - 1))
+
+
+def load_theory(config: Config) -> Theory:
+    section = config.theory
+    if section.file is not None:
+        theory = Theory.from_file(section.file, lensed=section.lensed, form=section.form)
+    else:
+        theory = Theory.planck2018() if section.camb is None else Theory.from_camb(section.camb)
+    if theory.lmax("lensed") < 8 * config.shrink:
+        raise InputError(f"shrink = {config.shrink} leaves too few multipoles of the spectra.")
+    return theory.shrunk(config.shrink)
+
+
+def load_experiment(
+    config: Config, pixels: Pixels | None, frame: str | None, window: bool | None
+) -> Experiment:
+    """The shrunk experiment, with its weights on `pixels`, or on their own if that is None."""
+    section, shrink = config.experiment, config.shrink
+    arguments: dict[str, Any] = dict(section.arguments, pixel_window=window)
+    options: dict[str, Any] = {"frame": frame, "ordering": config.data and config.data.ordering}
+    reading: dict[str, Any] = dict(options, units=section.weight_units, columns=section.weight_columns)
+    reading.update(variance=not section.ivar, weight_of=section.weight_of)
+    planes = []
+    for path in section.ivar or section.variance or []:
+        planes.append(read_weights(path, arguments["fields"], pixels, **reading))
+        pixels = pixels_of(planes[0])
+    if section.mask is not None:
+        arguments["mask"] = read_mask(section.mask, pixels, column=section.mask_column, **options)
+    if planes:
+        ivar, weights = (planes[0], None) if len(planes) == 1 else _coadded(planes, arguments["mask"])
+        # The file is that of the small sky already, so undo what shrunk() will do to it.
+        ivar *= shrink**2
+        arguments |= {"ivar": ivar, "split_weights": arguments["split_weights"] or weights}
+    experiment = Experiment(**arguments)
+    try:
+        return experiment.shrunk(shrink)
+    except InputError as error:
+        raise InputError(f"With shrink = {shrink}: {error}") from None
+
+
+def _coadded(planes: list[NDArray], mask: NDArray | None) -> tuple[NDArray, list[float]]:
+    """The co-add's inverse variance where every split has weight, and each split's share of it."""
+    common = np.logical_and.reduce([np.asarray(plane) > 0 for plane in planes])
+    shares = np.array(
+        [np.sum(plane * (common if mask is None else common * mask), dtype=float) for plane in planes]
+    )
+    if not shares.all():
+        raise InputError("No pixel inside the mask has weight in every split.")
+    return sum(planes[1:], planes[0]) * common, (shares / shares.sum()).tolist()
+
+
+def simulated(config: Config, theory: Theory) -> Observed:
+    """One simulation: maps if there are weights, an nside or a pixel window, and otherwise alm."""
+    section, nside = config.experiment, config.simulation.nside
+    pixels: Pixels | None = Healpix(nside) if nside else None
+    frame, window = config.data.frame if config.data else None, section.arguments["pixel_window"]
+    if window is None and (pixels or section.given("ivar", "variance", "mask")):
+        window = True  # as in real maps
+    experiment = load_experiment(config, pixels, frame, window)
+    pixels = experiment.pixels or pixels or (healpix_for(experiment.lmax) if window else None)
+    sky = simulate(
+        theory, experiment, config.n_splits, config.simulation.seed, pixels=pixels, **config.backend
+    )
+    description = f"seed {config.simulation.seed}; {pixels or f'alm to l = {experiment.lmax}'}"
+    return Observed(experiment, sky.splits, pixels, frame, {"simulation": description}, sky)
+
+
+def observed(config: Config, theory: Theory) -> Observed:
+    """The splits of [data], or one simulation if there is no such table."""
+    if config.data is None:
+        return simulated(config, theory)
+    arguments, options = config.experiment.arguments, config.data.given()
+    lmax = max(arguments["lmax"] // config.shrink, 2)
+    splits = read_splits(
+        options.pop("splits"), arguments["fields"], lmax=lmax, precision=config.precision, **options
+    )
+    first, window = splits.files[0].path, arguments["pixel_window"]
+    if splits.shrink not in (None, config.shrink):
+        raise InputError(
+            f"{first} is of a sky shrunk by {splits.shrink}, but the config has shrink = {config.shrink}."
+        )
+    if splits.pixels is None and config.experiment.given("ivar", "variance", "mask"):
+        raise InputError(f"{first} holds alm, but an ivar or a mask needs the splits as maps.")
+    if splits.pixels is None and (window or splits.pixel_window):
+        raise InputError(
+            f"{first} holds alm, whose pixel window is unknown. Divide it out of them or multiply the "
+            "beam by it, and remove `[experiment] pixel_window`."
+        )
+    if len({window, splits.pixel_window} - {None}) > 1:
+        raise InputError(
+            f"The header of {first} says that it {'includes its' if splits.pixel_window else 'has no'} pixel "
+            "window, but `[experiment] pixel_window` says otherwise. Remove that key."
+        )
+    window = splits.pixel_window if window is None else window
+    if splits.pixels is not None and window is None:
+        raise InputError(
+            f"{first} does not say whether it includes its pixel window. Set `[experiment] pixel_window`: "
+            "true for real maps, false for maps from alm2map."
+        )
+    experiment = load_experiment(config, splits.pixels, splits.frame, window)
+    descriptions = {str(file.path): file.description for file in splits.files}
+    return Observed(experiment, splits.values, splits.pixels, splits.frame, descriptions)

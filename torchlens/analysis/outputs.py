@@ -1,0 +1,43 @@
+"""Where results go, and making sure that they can before any long work."""
+
+import itertools
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from torchlens.analysis.config import Config
+from torchlens.errors import InputError, ResourceError
+
+RESULTS, FIGURE, TRUTH = "reconstruction.h5", "reconstruction.png", "true_kappa_alm.fits"
+
+
+def kappa_files(folder: Path, estimator: str) -> tuple[Path, Path]:
+    return folder / f"{estimator}_kappa_alm.fits", folder / f"{estimator}_kappa_map.fits"
+
+
+def reconstruction_files(config: Config) -> list[Path]:
+    maps = [path for name in config.estimators for path in kappa_files(config.output, name)]
+    return [config.output / RESULTS, *maps, config.output / FIGURE]
+
+
+def require_writable(paths: Iterable[Path], overwrite: bool) -> None:
+    """Refuse names that are taken and folders that cannot be written, and leave nothing behind."""
+    for path in paths:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder, so that result cannot be written.")
+        if os.path.lexists(path) and not overwrite:
+            raise InputError(
+                f"{path} exists already. Pass --overwrite, or choose another name in the config."
+            )
+        folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+        try:
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise ResourceError(f"Results cannot be written in {folder}: {error.strerror}.") from error
+
+
+def unused(path: Path) -> Path:
+    """The path, numbered if it is taken."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(name for name in itertools.chain([path], numbered) if not os.path.lexists(name))

@@ -1,0 +1,115 @@
+"""The reconstruction that a config describes: load it, make each estimate, and write the results."""
+
+import inspect
+import time
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from torchlens import __version__, progress
+from torchlens.analysis.config import Config, parse_config
+from torchlens.analysis.figure import Summary, draw
+from torchlens.analysis.inputs import healpix_for, load_theory, observed
+from torchlens.analysis.outputs import FIGURE, RESULTS, kappa_files
+from torchlens.analysis.results import NORMALISATION, ResultFile
+from torchlens.analysis.simulation import stored_truth
+from torchlens.errors import InputError
+from torchlens.estimators.estimate import Estimate
+from torchlens.estimators.recipe import Recipe
+from torchlens.estimators.reconstructor import Reconstructor
+from torchlens.io import write_alm, write_map
+from torchlens.sphere import get_engine, lmax_of, resize
+from torchlens.sphere.pixels import Sampler
+
+MULTIPOLES = ("lmax_unlensed", "lmax_phi")
+
+
+class Reconstruction:
+    """Making one reads and checks every input, and keeps only the splits' alm."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, options = config, config.reconstruction.given()
+        self.iteration = {key: options.pop(key, None) for key in ("recipe", "tolerance")}
+        # Mistakes that need no data to be seen come first.
+        Recipe.named(*self.iteration.values())
+        get_engine(**config.backend)
+        if config.n_splits < 2 and (config.pairs or any("cross" in name for name in config.estimators)):
+            raise InputError(
+                "Cross-only estimators and pairs need at least two splits. "
+                'For one, set estimators = ["qe", "map"].'
+            )
+        theory = load_theory(config)
+        found = observed(config, theory)
+        self.experiment, self.pixels, self.frame = found.experiment, found.pixels, found.frame
+        self.descriptions = found.descriptions
+        self.truth = stored_truth(config) if found.sky is None else found.sky.kappa.cpu()
+        options |= {key: options[key] // config.shrink for key in MULTIPOLES if key in options}
+        self.reconstructor = Reconstructor(theory, self.experiment, **options, **config.backend)
+        self.data = self.reconstructor.prepare(found.splits)
+        self.summaries: dict[str, Summary] = {}
+
+    def estimate(self, name: str) -> Estimate:
+        """One estimate, whose summary is kept."""
+        start = time.perf_counter()
+        with progress.task(name):
+            estimate = self.reconstructor.estimate(self.data, name, **self.iteration)
+        self.summaries[name] = Summary.of(
+            estimate, self.truth, self.config.shrink, time.perf_counter() - start
+        )
+        return estimate
+
+    def write(self, overwrite: bool = False) -> Iterator[str]:
+        """Save each estimate, any pairs and the figure. Yields each HDF5 group once it is saved."""
+        config = self.config
+        results = ResultFile(config.output / RESULTS, self.resolved_config(), overwrite)
+        for name in config.estimators:
+            estimate = self.estimate(name)
+            results.add_estimate(name, estimate)
+            self._write_kappa(name, estimate, overwrite)
+            del estimate
+            yield name
+        for kind in dict.fromkeys(name.removesuffix("-cross") for name in config.estimators if config.pairs):
+            results.add_pairs(kind, self.reconstructor.pairs(self.data, kind, **self.iteration))
+            yield results.saved[-1]
+        draw(config.output / FIGURE, self.summaries, self.truth, self.experiment, overwrite)
+
+    def resolved_config(self) -> dict[str, Any]:
+        """The config with the preset, the defaults and what the files said filled in."""
+        config, engine = self.config, self.reconstructor.engine
+        table = config.model_dump(exclude_none=True)
+        table |= {"device": str(engine.device), "engine": engine.name}
+        table["experiment"] |= config.experiment.arguments
+        table["experiment"] |= {
+            key: getattr(self.experiment, key) for key in ("pixel_window", "split_weights")
+        }
+        table["simulation"]["n_splits"] = config.n_splits
+        keywords, settings = inspect.signature(Reconstructor).parameters, self.reconstructor.settings
+        table["reconstruction"] = (
+            {key: keywords[key].default for key, _ in config.reconstruction if key in keywords}
+            | table["reconstruction"]
+            | {key: getattr(settings, key) * config.shrink for key in MULTIPOLES}
+        )
+        return parse_config(table).model_dump(mode="json", exclude_none=True)
+
+    def _write_kappa(self, name: str, estimate: Estimate, overwrite: bool) -> None:
+        kappa, sampler = estimate.kappa, self._sampler
+        cards = {
+            "CREATOR": f"torchlens {__version__}",
+            "QUANTITY": ("kappa", "L (L + 1) phi / 2, not filtered"),
+            "ESTIMATE": (name, "the estimator"),
+            "NORMALIZ": (NORMALISATION, "analytic response, no Monte Carlo correction"),
+            "MEANFLD": (estimate.mean_field is not None, "whether a mean field was subtracted"),
+            "NSPLITS": self.data.n_splits,
+        }
+        shared: dict[str, Any] = {"names": ["KAPPA"], "units": "", "frame": self.frame, "pixel_window": False}
+        shared |= {"shrink": self.config.shrink, "overwrite": overwrite}
+        alm_file, map_file = kappa_files(self.config.output, name)
+        write_alm(alm_file, kappa, cards=cards | {"LMAX": lmax_of(kappa)}, **shared)
+        values = sampler.synthesis(resize(kappa, sampler.lmax)[None])
+        write_map(map_file, values, sampler.pixels, cards=cards | {"LMAX": sampler.lmax}, **shared)
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        lmax = self.reconstructor.settings.lmax_phi
+        pixels = self.pixels or healpix_for(lmax)
+        return pixels.sampler(self.reconstructor.engine, min(lmax, pixels.lmax), pixel_window=False)

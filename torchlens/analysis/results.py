@@ -1,0 +1,106 @@
+"""The result file, `reconstruction.h5`: writing it one estimate at a time, and reading it."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import h5py
+import torch
+
+from torchlens import ESTIMATORS, __version__
+from torchlens.errors import InputError
+from torchlens.estimators.estimate import Estimate, Iteration, Pairs
+from torchlens.io import atomic
+from torchlens.io.files import PathLike, reading
+
+FORMAT_VERSION = 1
+NORMALISATION = "fiducial"  # divided by the analytic response, with no Monte Carlo correction
+ALM = ("phi", "phi_wiener", "curl", "mean_field")
+
+
+@dataclass(frozen=True)
+class Results:
+    version: str  # of the package that wrote the file
+    config: dict[str, Any]
+    normalisation: dict[str, str]
+    estimates: dict[str, Estimate]
+    pairs: dict[str, Pairs]
+
+
+class ResultFile:
+    """Each addition replaces the file with a whole copy, so it always holds just what has finished."""
+
+    def __init__(self, path: Path, config: dict[str, Any], overwrite: bool) -> None:
+        self.path, self.config, self.overwrite = path, config, overwrite
+        self.saved: list[str] = []
+
+    def add_estimate(self, name: str, estimate: Estimate) -> None:
+        with self._new_group(name) as group:
+            _write(group, estimate)
+
+    def add_pairs(self, kind: str, pairs: Pairs) -> None:
+        with self._new_group(f"pairs/{kind}") as group:
+            group.attrs["split_weights"] = pairs.weights
+            for subset, estimate in pairs.estimates.items():
+                _write(group.create_group("-".join(map(str, subset))), estimate)
+            with suppress(InputError):  # too few splits
+                group["spectrum"] = pairs.spectrum().numpy(force=True)
+
+    @contextmanager
+    def _new_group(self, name: str) -> Iterator[Any]:
+        with atomic(self.path, self.overwrite or bool(self.saved)) as partial:
+            if self.saved:
+                shutil.copyfile(self.path, partial)
+            # Nobody else has this copy, and many cluster file systems cannot lock.
+            with h5py.File(partial, "a", locking=False) as file:
+                file.attrs.update(
+                    format_version=FORMAT_VERSION, version=__version__, config=json.dumps(self.config)
+                )
+                yield file.create_group(name)
+        self.saved.append(name)
+
+
+def _write(group: Any, estimate: Estimate) -> None:
+    group.attrs["normalisation"] = NORMALISATION
+    group["response"] = estimate.response
+    for name in ALM:
+        if (alm := getattr(estimate, name)) is not None:
+            group[name] = alm.numpy(force=True)
+    for item in fields(Iteration) if estimate.history else ():
+        group[f"history/{item.name}"] = [getattr(step, item.name) for step in estimate.history]
+
+
+def read_results(path: PathLike) -> Results:
+    """Everything in a `reconstruction.h5`, on the CPU."""
+    with reading(path, KeyError) as name, h5py.File(name, "r", locking=False) as file:
+        if (found := file.attrs.get("format_version")) != FORMAT_VERSION:
+            raise InputError(
+                f"Its format version is {found}, and this torchlens reads version {FORMAT_VERSION}."
+            )
+        groups = {estimator: file[estimator] for estimator in ESTIMATORS if estimator in file}
+        return Results(
+            file.attrs["version"],
+            json.loads(file.attrs["config"]),
+            {estimator: group.attrs["normalisation"] for estimator, group in groups.items()},
+            {estimator: _read(group) for estimator, group in groups.items()},
+            {kind: _read_pairs(group) for kind, group in file.get("pairs", {}).items()},
+        )
+
+
+def _read(group: Any) -> Estimate:
+    alm = {name: torch.from_numpy(group[name][()]) for name in ALM if name in group}
+    columns = {name: column[()].tolist() for name, column in group.get("history", {}).items()}
+    columns["cg_steps"] = list(map(tuple, columns.get("cg_steps", [])))
+    history = tuple(map(Iteration, *(columns.get(item.name, []) for item in fields(Iteration))))
+    return Estimate(response=group["response"][()], history=history, **alm)
+
+
+def _read_pairs(group: Any) -> Pairs:
+    subsets = {tuple(map(int, name.split("-"))): name for name in group if name != "spectrum"}
+    return Pairs(
+        {subset: _read(group[subsets[subset]]) for subset in sorted(subsets)}, group.attrs["split_weights"]
+    )

@@ -1,0 +1,45 @@
+"""The config that `torchlens init` prints. Nothing here imports torch."""
+
+from torchlens.errors import choose
+
+PRESET_NAMES = ("act-t", "so-t", "so-tp", "s4-p")
+# A setting that is commented out shows an example, and has no space after its "#".
+TEMPLATE = """\
+# Paths are relative to this file. docs/commands.md lists every key.
+output = "out"
+estimators = ["qe", "qe-cross", "map", "map-cross"]
+pairs = false                # true adds the map of every pair of splits, and their raw spectrum
+shrink = {shrink:<19} # 1 is the real sky; 16 is a small simulated one that takes seconds
+#device = "cuda"             # by default a GPU if there is one, else "cpu"
+#precision = "double"
+
+[experiment]
+preset = {preset:<19} # any Experiment field may follow and override it
+#lmax = 2500                 # multipoles, noise and beam are those of the real sky, whatever the shrink
+#noise_t = 5.0               # of the co-add, in uK arcmin; noise_p is sqrt(2) times this by default
+#beam_fwhm = 1.4             # arcmin
+#beam = "beam.txt"           # or a list, one for each split
+#pixel_window = true         # maps need it: true for real maps, false for maps from alm2map
+#ivar = "ivar.fits"          # in uK^-2 per pixel; or a list, one for each split
+#mask = "mask.fits"
+
+# HEALPix maps, CAR maps or alm. Without [data], the data are one simulation.
+#[data]
+#splits = ["split0.fits", "split1.fits", "split2.fits", "split3.fits"]
+
+[simulation]
+seed = 0
+#nside = 2048                # `torchlens simulate` writes HEALPix maps, not alm
+
+# Without [theory], the spectra are those of Planck 2018.
+#[theory]
+#file = "lenspotentialCls.dat"
+
+[reconstruction]
+recipe = "fast"              # "paper" takes the five half steps of Legrand et al. (2025)
+#lmax_phi = 2000
+"""
+
+
+def template(preset: str, shrink: int = 1) -> str:
+    return TEMPLATE.format(preset=f'"{choose("preset", preset, PRESET_NAMES)}"', shrink=shrink)

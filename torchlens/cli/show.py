@@ -1,0 +1,116 @@
+"""What the commands print. Nothing is parsed as markup, since much of it is the user's own text."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, fields
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from torchlens.analysis.figure import band_means
+from torchlens.analysis.outputs import RESULTS
+from torchlens.analysis.reconstruction import Reconstruction
+from torchlens.estimators.estimate import Iteration
+from torchlens.sphere.memory import GIB, free_memory
+
+NOISE_MISMATCH = 1.3  # a filter this far from the measured level loses precision
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)
+
+
+def _line(label: str, text: str) -> None:
+    _say(f"{label:<12} {text}")
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for title in header:
+        table.add_column(title, justify="right")
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False, emoji=False, highlight=False, width=100)
+    with console.capture() as captured:  # print() keeps it clear of the progress bars
+        console.print(table)
+    _say(captured.get())
+
+
+def inputs(work: Reconstruction) -> None:
+    config, experiment, data, engine = work.config, work.experiment, work.data, work.reconstructor.engine
+    _line("Theory", str(config.theory.file or ("Planck 2018" if config.theory.camb is None else "CAMB")))
+    ranges = (f"{c.upper()} {'-'.join(map(str, experiment.limits(c)))}" for c in experiment.components)
+    beam = f"{experiment.beam_fwhm:g}' FWHM" if experiment.beam is None else "from file"
+    _line("Experiment", f"multipoles {', '.join(ranges)}; beam {beam}")
+    if config.shrink > 1:
+        _line(
+            "Small sky", f"shrunk by {config.shrink}: only for splits simulated that way, never for real ones"
+        )
+    for index, (source, description) in enumerate(work.descriptions.items()):
+        _line(f"Split {index}" if config.data else f"{data.n_splits} splits", f"{source}: {description}")
+    if experiment.split_weights is not None:
+        _line("Weights", ", ".join(f"{weight:.3f}" for weight in experiment.weights(data.n_splits)))
+    kind, window = "pixel" if experiment.pixel_filter else "isotropic", experiment.pixel_window
+    maps = "" if work.pixels is None else f"; maps {'include' if window else 'do not include'} a pixel window"
+    _line("Sky", f"fraction {data.sky_fraction:.3f}; {kind} filter{maps}")
+    levels = data.noise_levels
+    for field, assumed in data.assumed_levels.items():
+        text = f"{assumed:.3g} uK arcmin assumed"
+        if field in levels:
+            text += f", {levels[field]:.3g} measured from split differences"
+            if not 1 / NOISE_MISMATCH < levels[field] / assumed < NOISE_MISMATCH:
+                text += " (these disagree: the noise and the ivar must be the co-add's)"
+        _line(f"Noise {field}", text)
+    _line("Engine", f"{engine.name} on {engine.device}, {engine.precision} precision\n")
+
+
+def cost(work: Reconstruction, existing: Sequence[Path]) -> None:
+    config, device = work.config, work.reconstructor.engine.device
+    needs = work.reconstructor.cost(work.data, config.estimators, pairs=config.pairs)
+    _line("Estimators", ", ".join(config.estimators) + (", and pairs" if config.pairs else ""))
+    free = free_memory(device) / GIB
+    _line("Memory", f"about {needs.memory / GIB:.2f} GiB on {device}, where {free:.1f} GiB are free")
+    time = f"{needs.seconds:.0f} s" if needs.seconds < 120 else f"{needs.seconds / 60:.0f} min"
+    _line("Time", f"roughly {time}, scaled from one timed transform")
+    _line("Output", f"{config.output}{'; it has results already, so pass --overwrite' if existing else ''}")
+
+
+def saved(work: Reconstruction, name: str) -> None:
+    summary = work.summaries.get(name)
+    took = "" if summary is None else f" after {summary.seconds:.1f} s"
+    _say(f"{name}: saved in {work.config.output / RESULTS}{took}")
+    if summary is None and work.data.n_splits < 4:
+        _say(f"{name}: no spectrum, since a cross-only spectrum needs four splits")
+    if summary is not None and summary.history:
+        _table([item.name.replace("_", " ") for item in fields(Iteration)], map(_step, summary.history))
+
+
+def _step(item: Iteration) -> list[str]:
+    return [
+        f"{value:.3f}" if isinstance(value, float) else str(value).strip("(,)") for value in astuple(item)
+    ]
+
+
+def correlations(work: Reconstruction) -> None:
+    shrink = work.config.shrink
+    means = {
+        name: band_means(s.correlation, shrink)
+        for name, s in work.summaries.items()
+        if s.correlation is not None
+    }
+    if not means:
+        return
+    multipole = "L" if shrink == 1 else f"{shrink} L"
+    _say(f"Correlation with the true convergence over the whole sky, in bands of {multipole}")
+    bands = [f"{band.start}-{band.stop}" for band in next(iter(means.values()))]
+    rows = (
+        [name, *(f"{value:.3f}" for value in values.values()), f"{work.summaries[name].seconds:.1f}"]
+        for name, values in means.items()
+    )
+    _table(["estimator", *bands, "seconds"], rows)
+
+
+def written(paths: Iterable[Path]) -> None:
+    for path in paths:
+        _say(f"Wrote {path}")
