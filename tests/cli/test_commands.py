@@ -141,6 +141,15 @@ def test_a_car_band_with_splits_of_unequal_depth(run, configure):
     assert read_results("out/reconstruction.h5").estimates["qe-cross"].mean_field is not None
 
 
+def test_a_masked_sky_is_compared_with_the_truth_where_both_are_known(run, configure):
+    hp.write_map("mask.fits", 1.0 * (np.arange(12 * 16**2) < 6 * 16**2), dtype=float)
+    tables = "[simulation]\nnside = 64\n[reconstruction]\nlmax_phi = 5000\nmean_field_sims = 16"
+    configure(QE, "mask = 'mask.fits'\nnoise_t = 2.0\npixel_window = false", tables)
+    output = run("reconstruct c.toml")
+    assert "2000-4000" in output
+    assert correlations(output)["qe-cross"][1] > 0.5**0.5  # the most that half a sky can reach unmasked
+
+
 def test_check_measures_the_noise_and_writes_nothing(run, configure):
     configure(experiment="noise_t = 2.0", splits=4)
     run("simulate c.toml")

@@ -38,8 +38,9 @@ class Summary:
         kappa = estimate.kappa.cpu()
         power, correlation = spectrum(kappa).numpy(), None
         if truth is not None:
-            truth = resize(truth, lmax_of(kappa))
-            norm = np.sqrt(power * spectrum(truth).numpy())
+            both = min(lmax_of(kappa), lmax_of(truth))
+            kappa, truth = resize(kappa, both), resize(truth, both)
+            norm = np.sqrt(power[: both + 1] * spectrum(truth).numpy())
             correlation = spectrum(kappa, truth).numpy() / np.where(norm > 0, norm, np.inf)
         lmax = min(max(LMAX_SHOWN // shrink, 8), lmax_of(kappa))
         shown = convergence(resize(estimate.phi_wiener.cpu(), lmax))

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+from torch import Tensor
+
 from torchlens import __version__, progress
 from torchlens.analysis.config import Config, parse_config
 from torchlens.analysis.figure import Summary, draw
@@ -42,11 +44,22 @@ class Reconstruction:
         found = observed(config, theory)
         self.experiment, self.pixels, self.frame = found.experiment, found.pixels, found.frame
         self.descriptions = found.descriptions
-        self.truth = stored_truth(config) if found.sky is None else found.sky.kappa.cpu()
+        self._true_kappa = stored_truth(config) if found.sky is None else found.sky.kappa.cpu()
         options |= {key: options[key] // config.shrink for key in MULTIPOLES if key in options}
         self.reconstructor = Reconstructor(theory, self.experiment, **options, **config.backend)
         self.data = self.reconstructor.prepare(found.splits)
         self.summaries: dict[str, Summary] = {}
+
+    @cached_property
+    def truth(self) -> Tensor | None:
+        """The true convergence of the observed sky, if it is known."""
+        coverage = self.experiment.coverage
+        if self._true_kappa is None or coverage is None:
+            return self._true_kappa
+        sampler = self._sampler
+        values = sampler.synthesis(resize(self._true_kappa, sampler.lmax)[None])
+        masked = sampler.adjoint(values * sampler.take(coverage.mask * coverage.pixels.area))[0].cpu()
+        return resize(masked, min(sampler.lmax, lmax_of(self._true_kappa)))
 
     def estimate(self, name: str) -> Estimate:
         """One estimate, whose summary is kept."""

@@ -150,8 +150,13 @@ def reconstruct(config: ConfigFile, overwrite: Overwrite = False, device: Device
     with progress_bars():
         work = Reconstruction(settings)
     show.inputs(work)
-    with progress_bars():
-        for name in work.write(overwrite):
-            show.saved(work, name)
+    # Bars would take over standard output, so they pause while it is written.
+    steps = work.write(overwrite)
+    while True:
+        with progress_bars():
+            name = next(steps, None)
+        if name is None:
+            break
+        show.saved(work, name)
     show.correlations(work)
     show.written(outputs)

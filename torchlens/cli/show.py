@@ -31,10 +31,8 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table.add_column(title, justify="right")
     for row in rows:
         table.add_row(*row)
-    console = Console(markup=False, emoji=False, highlight=False, width=100)
-    with console.capture() as captured:  # print() keeps it clear of the progress bars
-        console.print(table)
-    _say(captured.get())
+    Console(markup=False, emoji=False, highlight=False, width=100).print(table)
+    _say("")
 
 
 def inputs(work: Reconstruction) -> None:
@@ -102,7 +100,7 @@ def correlations(work: Reconstruction) -> None:
     if not means:
         return
     multipole = "L" if shrink == 1 else f"{shrink} L"
-    _say(f"Correlation with the true convergence over the whole sky, in bands of {multipole}")
+    _say(f"Correlation with the true convergence, in bands of {multipole}")
     bands = [f"{band.start}-{band.stop}" for band in next(iter(means.values()))]
     rows = (
         [name, *(f"{value:.3f}" for value in values.values()), f"{work.summaries[name].seconds:.1f}"]
