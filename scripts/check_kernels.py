@@ -48,9 +48,9 @@ def compiled_kernels(arch: int, precision: str, spins: list[int], batches: list[
         engine, grid = engine_module.TritonEngine(torch.device("cpu"), precision), Grid.gauss_legendre(7)
         transforms = engine.rings(grid, 7), engine.displaced(grid, 7, torch.zeros(2, grid.npix))
         for transform, spin, batch in itertools.product(transforms, spins, batches):
-            transform.adjoint(
-                transform.synthesis(torch.zeros(batch, n_components(spin), n_alm(7)), spin), spin
-            )
+            maps = transform.synthesis(torch.zeros(batch, n_components(spin), n_alm(7)), spin)
+            for curl in (True, False):
+                transform.adjoint(maps, spin, curl)
     return list(kernels.values())
 
 

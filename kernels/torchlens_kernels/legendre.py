@@ -4,8 +4,8 @@ The modes are complex, of shape `(batch, order, hemisphere, ring)`. The field is
 `sum F_m exp(i m phi)`: real plus i times imaginary for a spin field, and its real part for a scalar.
 
 A program is one warp. A thread keeps the recurrence and the sums of several rings in registers, which
-the tuples below stand for. One function serves order m in the north and -m in the south, so a row has
-four real columns for each map. A scalar has two, summed apart over even and odd degrees.
+the tuples below stand for. Without a curl, sums over even and odd degrees give both hemispheres from
+half the products.
 """
 
 # Kernels grow tuples at compile time, which mypy takes for a change of type.
@@ -16,78 +16,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchlens_kernels.launch import kernel, launch, tile
+from torchlens_kernels.columns import exchange
+from torchlens_kernels.launch import kernel, launch
 from torchlens_kernels.recurrence import NEVER, WARP, Recurrence
 
 GROUP = tl.constexpr(4)  # degrees whose columns a warp loads or stores at once
-
-
-@kernel
-def _exchange(
-    alm: tl.tensor,
-    columns: tl.tensor,
-    steps: tl.tensor,
-    orders: tl.tensor,
-    opposite: tl.tensor,
-    owners: tl.tensor,
-    first_block: tl.tensor,
-    n_rows: tl.int32,
-    lmax: tl.int32,
-    spin: tl.int32,
-    SCALAR: tl.constexpr,
-    MAPS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
-    ADJOINT: tl.constexpr,
-) -> None:
-    """Fill the columns from alm, or the reverse.
-
-    Order m has `-(G + iC)` and order -m has `-(-1)^m (G* + iC*)`; the south has `(-1)^(l+s)` more.
-    """
-    WIDTH: tl.constexpr = 2 if SCALAR else 4
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    item = tl.program_id(1).to(tl.int64)
-    inside = row < n_rows
-    order = tl.load(owners + row // BLOCK, inside, 0)
-    signed = tl.load(orders + order)
-    m = tl.abs(signed)
-    rank = row - BLOCK * tl.load(first_block + order)
-    ell = tl.maximum(m, spin) + rank
-    live = inside & (ell <= lmax)
-    norm = tl.sqrt(tl.load(steps + 2 * row, live, 0))
-    size = (lmax + 1).to(tl.int64) * (lmax + 2)
-    alm += item * (WIDTH // 2) * size + m * (2 * lmax + 1 - m) + 2 * ell
-    columns += ((item // MAPS) * n_rows * MAPS + item % MAPS) * WIDTH
-    own = columns + row * (MAPS * WIDTH)
-    flip, south = 1 - 2 * (m & 1), 1 - 2 * ((ell + spin) & 1)
-    if SCALAR and ADJOINT:
-        tl.store(alm, norm * tl.load(own, live, 0), live)
-        tl.store(alm + 1, norm * tl.load(own + 1, live, 0), live & (m > 0))
-    elif SCALAR:
-        norm = tl.where(m > 0, 2 * norm, norm)
-        re, im = tl.load(alm, live, 0), tl.load(alm + 1, live & (m > 0), 0)
-        tl.store(own[:, None] + tl.arange(0, 2), norm[:, None] * tl.join(re, im), inside[:, None])
-    elif ADJOINT:
-        live &= signed >= 0
-        both = live & (m > 0)
-        other = columns + (BLOCK * tl.load(first_block + tl.load(opposite + order)) + rank) * (MAPS * WIDTH)
-        plus_re = tl.load(own, live, 0) + south * tl.load(other + 2, both, 0)
-        plus_im = tl.load(own + 1, live, 0) + south * tl.load(other + 3, both, 0)
-        minus_re = flip * (tl.load(other, both, 0) + south * tl.load(own + 2, live, 0))
-        minus_im = flip * (tl.load(other + 1, both, 0) + south * tl.load(own + 3, live, 0))
-        norm = tl.where(m > 0, -0.5 * norm, -norm)
-        tl.store(alm, norm * (plus_re + minus_re), live)
-        tl.store(alm + 1, norm * (plus_im - minus_im), both)
-        tl.store(alm + size, norm * (plus_im + minus_im), live)
-        tl.store(alm + size + 1, norm * (minus_re - plus_re), both)
-    else:
-        g_re, g_im = tl.load(alm, live, 0), tl.load(alm + 1, live & (m > 0), 0)
-        c_re, c_im = tl.load(alm + size, live, 0), tl.load(alm + size + 1, live & (m > 0), 0)
-        side = tl.where(signed < 0, -1, 1)
-        here, there = -norm * tl.where(signed < 0, flip, 1), -norm * south * tl.where(signed < 0, 1, flip)
-        re = tl.join(here * (g_re - side * c_im), there * (g_re + side * c_im))
-        im = tl.join(here * (c_re + side * g_im), there * (c_re - side * g_im))
-        tl.store(own[:, None] + tl.arange(0, 4), tl.reshape(tl.join(re, im), (ROWS, 4)), inside[:, None])
 
 
 @triton.jit
@@ -148,12 +81,15 @@ def _synthesis(
     seeds: tl.tensor,
     entries: tl.tensor,
     opposite: tl.tensor,
+    south_signs: tl.tensor,
     first_block: tl.tensor,
     first_seed: tl.tensor,
     n_orders: tl.int32,
     n_rings: tl.int32,
     n_rows: tl.int32,
-    SCALAR: tl.constexpr,
+    has_curl: tl.tensor,
+    CURL: tl.constexpr,
+    WIDTH: tl.constexpr,
     MAPS: tl.constexpr,
     ORDERS: tl.constexpr,
     RINGS: tl.constexpr,
@@ -161,7 +97,9 @@ def _synthesis(
     RESTART: tl.constexpr,
 ) -> None:
     """Sum over degree, for one order and one tile of rings."""
-    COLUMNS: tl.constexpr = MAPS * (2 if SCALAR else 4)
+    if tl.load(has_curl) != CURL:
+        return
+    COLUMNS: tl.constexpr = MAPS * WIDTH
     thread = tl.arange(0, ORDERS * WARP)
     lane, leader = thread & (WARP - 1), thread & -WARP
     tiles = n_rings // (RINGS * WARP)
@@ -192,13 +130,11 @@ def _synthesis(
             for k in tl.static_range(GROUP):
                 new = ()
                 for c in tl.static_range(4 * MAPS):
-                    if SCALAR and c // 2 % 2 != k % 2:
+                    if CURL == 0 and c // 2 % 2 != k % 2:
                         for r in tl.static_range(RINGS):
                             new += (sums[c * RINGS + r],)
                     else:
-                        a = tl.gather(
-                            column, leader + (k * COLUMNS + (c // 4 * 2 + c % 2 if SCALAR else c)), 0
-                        )
+                        a = tl.gather(column, leader + (k * COLUMNS + c // 4 * WIDTH + c % (2 + 2 * CURL)), 0)
                         for r in tl.static_range(RINGS):
                             new += (tl.fma(a, values[k][r], sums[c * RINGS + r]),)
                 sums = new
@@ -207,13 +143,14 @@ def _synthesis(
 
     north_at = modes + (order * 2 * n_rings + ring) * 2
     south_at = modes + ((tl.load(opposite + order) * 2 + 1) * n_rings + ring) * 2
+    signs = tl.join(tl.load(south_signs + 2 * order), tl.load(south_signs + 2 * order + 1))
     for i in tl.static_range(MAPS):
         item = (chunk * MAPS + i) * n_orders * n_rings * 4
         for r in tl.static_range(RINGS):
             north = tl.join(sums[4 * i * RINGS + r], sums[(4 * i + 1) * RINGS + r])
             south = tl.join(sums[(4 * i + 2) * RINGS + r], sums[(4 * i + 3) * RINGS + r])
-            if SCALAR:
-                north, south = north + south, north - south
+            if CURL == 0:
+                north, south = north + south, (north - south) * signs
             tl.store((north_at + item + 2 * r * WARP)[:, None] + tl.arange(0, 2), north)
             tl.store((south_at + item + 2 * r * WARP)[:, None] + tl.arange(0, 2), south)
 
@@ -249,12 +186,13 @@ def _adjoint(
     seeds: tl.tensor,
     entries: tl.tensor,
     opposite: tl.tensor,
+    south_signs: tl.tensor,
     first_block: tl.tensor,
     first_seed: tl.tensor,
     n_orders: tl.int32,
     n_rings: tl.int32,
     n_rows: tl.int32,
-    SCALAR: tl.constexpr,
+    WIDTH: tl.constexpr,
     MAPS: tl.constexpr,
     ORDERS: tl.constexpr,
     RINGS: tl.constexpr,
@@ -262,7 +200,6 @@ def _adjoint(
     RESTART: tl.constexpr,
 ) -> None:
     """Sum over all rings, for one order. An entry of `columns` belongs to one thread: no atomics."""
-    WIDTH: tl.constexpr = 2 if SCALAR else 4
     COLUMNS: tl.constexpr = MAPS * WIDTH
     thread = tl.arange(0, ORDERS * WARP)
     lane, leader = thread & (WARP - 1), thread & -WARP
@@ -287,8 +224,9 @@ def _adjoint(
             at = modes + ((2 * line + south) * n_rings + ring) * 2 + column % 2
             for r in tl.static_range(RINGS):
                 mode = tl.load(at + 2 * r * WARP)
-                if SCALAR:
-                    other = tl.load(at + 2 * n_rings + 2 * r * WARP)
+                if WIDTH == 2:
+                    other = tl.load(south_signs + 2 * order + column % 2)
+                    other *= tl.load(at + ((mirror - order) * 2 + 1) * n_rings * 2 + 2 * r * WARP)
                     odd += (mode - other,)
                     mode += other
                 even += (mode,)
@@ -303,7 +241,7 @@ def _adjoint(
                 values, u, d = _advance(u, d, t, step, leader)
                 parts = ()
                 for k in tl.static_range(GROUP):
-                    data = odd if SCALAR and k % 2 == 1 else even
+                    data = odd if WIDTH == 2 and k % 2 == 1 else even
                     for c in tl.static_range(COLUMNS):
                         part = values[k][0] * data[c * RINGS]
                         for r in tl.static_range(1, RINGS):
@@ -320,44 +258,44 @@ class Legendre(Recurrence):
     """Both directions on a batch. Maps go through the recurrence in twos if their number is even."""
 
     def synthesis(self, alm: Tensor) -> Tensor:
-        columns = torch.empty(self._columns(len(alm)), dtype=self.dtype, device=self.device)
-        self._exchange(alm, columns, adjoint=False)
+        columns = torch.empty(self._columns(len(alm), True), dtype=self.dtype, device=self.device)
+        exchange(self, alm, columns, adjoint=False)
         modes = alm.new_empty(len(alm), self.n_orders, 2 * self.n_rings)
-        self._sum(_synthesis, modes, columns, self.n_rings // (self.rings_per_thread * WARP.value))
+        tiles = self.n_rings // (self.rings_per_thread * WARP.value)
+        # Both forms start and the wrong one returns at once, so the host need not wait for this flag.
+        has_curl = torch.view_as_real(alm)[:, 1:].any().int()
+        for curl in range(alm.shape[1]):
+            self._sum(_synthesis, tiles, modes, columns, has_curl, CURL=curl)
         return modes
 
-    def adjoint(self, modes: Tensor) -> Tensor:
-        columns = torch.zeros(self._columns(len(modes)), dtype=self.dtype, device=self.device)
-        self._sum(_adjoint, modes, columns, 1)
+    def adjoint(self, modes: Tensor, curl: bool = True) -> Tensor:
+        columns = torch.zeros(self._columns(len(modes), curl), dtype=self.dtype, device=self.device)
+        self._sum(_adjoint, 1, modes, columns)
         alm = modes.new_zeros(len(modes), 2 if self.spin else 1, (self.lmax + 1) * (self.lmax + 2) // 2)
-        self._exchange(alm, columns, adjoint=True)
+        exchange(self, alm, columns, adjoint=True)
         return alm
 
-    def _columns(self, batch: int) -> tuple[int, ...]:
+    def _columns(self, batch: int, curl: bool) -> tuple[int, ...]:
         maps = 2 - batch % 2
-        return batch // maps, self.n_rows, maps, 4 if self.spin else 2
+        return batch // maps, self.n_rows, maps, 4 if self.spin and curl else 2
 
-    def _exchange(self, alm: Tensor, columns: Tensor, adjoint: bool) -> None:
-        rows = tile(256, min(2**15, triton.next_power_of_2(self.n_rows)))
-        launch(
-            _exchange,
-            (triton.cdiv(self.n_rows, rows), len(alm)),
-            *(alm, columns, self.steps, self.orders, self.opposite, self.owners, self.first_block),
-            *(self.n_rows, self.lmax, self.spin),
-            SCALAR=self.spin == 0,
-            MAPS=columns.shape[2],
-            BLOCK=self.block,
-            ROWS=rows,
-            ADJOINT=adjoint,
-        )
-
-    def _sum(self, function: triton.JITFunction, modes: Tensor, columns: Tensor, tiles: int) -> None:
+    def _sum(
+        self,
+        function: triton.JITFunction,
+        tiles: int,
+        modes: Tensor,
+        columns: Tensor,
+        *flags: Tensor,
+        **form: int,
+    ) -> None:
         launch(
             function,
             (triton.cdiv(self.n_orders, self.orders_per_program) * tiles, len(columns)),
             *(modes, columns, self.steps, self.versines, self.seeds, self.entries, self.opposite),
-            *(self.first_block, self.first_seed, self.n_orders, self.n_rings, self.n_rows),
-            SCALAR=self.spin == 0,
+            *(self.south_signs, self.first_block, self.first_seed, self.n_orders, self.n_rings, self.n_rows),
+            *flags,
+            **form,
+            WIDTH=columns.shape[3],
             MAPS=columns.shape[2],
             ORDERS=self.orders_per_program,
             RINGS=self.rings_per_thread,

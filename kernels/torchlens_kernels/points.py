@@ -1,7 +1,7 @@
 """Deflected points: their plan, interpolation from the oversampled grid, and its adjoint.
 
 A point is a cell of the grid, `row << 16 | column`, and a fraction of a cell in each direction. It
-reads the `width x width` values from its cell on, weighted by `exp(beta (sqrt(1 - z^2) - 1))`.
+reads the `width x width` values from its cell on, weighted by `2^(beta (sqrt(1 - z^2) - 1))`.
 """
 
 # Kernels grow tuples at compile time, which mypy takes for a change of type.
@@ -34,11 +34,11 @@ class Window(NamedTuple):
     def spectrum(self, cycles_per_cell: np.ndarray) -> np.ndarray:
         nodes, weights = np.polynomial.legendre.leggauss(96)
         z, root = np.sin(nodes * np.pi / 2), np.cos(nodes * np.pi / 2)
-        profile = weights * root * np.exp(self.beta * (root - 1)) * np.pi * self.width / 4
+        profile = weights * root * np.exp2(self.beta * (root - 1)) * np.pi * self.width / 4
         return np.cos(np.pi * self.width * np.outer(cycles_per_cell, z)) @ profile
 
 
-WINDOWS = {torch.float32: Window(8, 16.25, 24), torch.float64: Window(14, 28.5, 18)}
+WINDOWS = {torch.float32: Window(8, 23.5, 24), torch.float64: Window(14, 41.125, 18)}
 
 
 @triton.jit
@@ -111,8 +111,31 @@ def _plan(
 
 @triton.jit
 def _window(tap: tl.tensor, fraction: tl.tensor, WIDTH: tl.constexpr, BETA: tl.constexpr) -> tl.tensor:
-    z = ((tap - (WIDTH // 2 - 1)) - fraction) * (2 / WIDTH)
-    return tl.exp(z * z * -BETA / (1 + tl.sqrt(tl.abs(1 - z * z))))
+    """Zero unless 0 <= tap < WIDTH."""
+    x = tap - (WIDTH // 2 - 1) - fraction
+    square = WIDTH * WIDTH / 4 - x * x
+    return tl.exp2(tl.where(square <= 0, -2000, tl.sqrt(tl.abs(square)) * (2 * BETA / WIDTH) - BETA))
+
+
+@triton.jit
+def _halves(values: tl.tensor) -> tl.tuple:
+    """The nearest TF32 number, and the rest."""
+    high = ((values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return high, values - high
+
+
+@triton.jit
+def _product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """A matrix product at full precision. Triton's "tf32x3" spends most of its time on infinities."""
+    if a.dtype == tl.float32:
+        a_high, a_low = _halves(a)
+        b_high, b_low = _halves(b)
+        product = tl.dot(a_low, b_high, input_precision="tf32")
+        product = tl.dot(a_high, b_low, product, input_precision="tf32")
+        product = tl.dot(a_high, b_high, product, input_precision="tf32")
+    else:
+        product = tl.dot(a, b, input_precision="ieee", out_dtype=tl.float64)
+    return product
 
 
 @triton.jit
@@ -186,7 +209,6 @@ def _spread(
     TILE: tl.constexpr,
     PATCH: tl.constexpr,
     POINTS: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> None:
     """Add `Wy^T diag(v) Wx` of one tile's points to the grid. Patches of one colour do not overlap."""
     across = fine // TILE
@@ -201,20 +223,23 @@ def _spread(
     if start < end:
         patch_re = tl.full((PATCH, PATCH), 0, grid.dtype.element_ty)
         patch_im = patch_re
+        place = start + tl.arange(0, POINTS)
+        following = tl.load(by_tile + tl.minimum(place, end - 1))
         while start < end:
-            place = start + tl.arange(0, POINTS)
-            pixel = tl.load(by_tile + tl.minimum(place, end - 1)).to(tl.int64)
+            pixel = following.to(tl.int64)
+            following = tl.load(by_tile + tl.minimum(place + POINTS, end - 1))
             i, j, down, east, cos, sin = _point(cells, details, pixel)
-            taps = rows[:, None] - i[None, :]
-            left = tl.where((taps >= 0) & (taps < WIDTH), _window(taps, down[None, :], WIDTH, BETA), 0)
-            taps = columns[None, :] - j[:, None]
-            right = tl.where((taps >= 0) & (taps < WIDTH), _window(taps, east[:, None], WIDTH, BETA), 0)
             re = tl.load(maps + pixel, place < end, 0)
+            left = _window(rows.to(re.dtype)[:, None] - i.to(re.dtype)[None, :], down[None, :], WIDTH, BETA)
+            right = _window(
+                columns.to(re.dtype)[None, :] - j.to(re.dtype)[:, None], east[:, None], WIDTH, BETA
+            )
             if SPIN > 0:
                 re, im = _rotated(re, tl.load(maps + npix + pixel, place < end, 0), cos, -sin, SPIN)
-                patch_im = tl.dot(left, right * im[:, None], patch_im, PRECISION, out_dtype=patch_im.dtype)
-            patch_re = tl.dot(left, right * re[:, None], patch_re, PRECISION, out_dtype=patch_re.dtype)
+                patch_im += _product(left, right * im[:, None])
+            patch_re += _product(left, right * re[:, None])
             start += POINTS
+            place += POINTS
         reached = side < TILE + WIDTH - 1
         inside = ((reached & (rows < height))[:, None] & reached[None, :])[:, :, None]
         at = (item * height + rows)[:, None] * fine + tl.where(columns < fine, columns, columns - fine)[
@@ -294,8 +319,8 @@ class Points:
                 BETA=self.window.beta,
                 TILE=self.tile,
                 PATCH=triton.next_power_of_2(self.tile + self.window.width - 1),
-                POINTS=tile(32, 1024),
-                PRECISION="tf32x3" if maps.dtype == torch.float32 else "ieee",
+                POINTS=tile(16, 1024),
+                num_warps=1 if maps.dtype == torch.float32 else 4,
                 num_stages=1,
             )
         return grid

@@ -51,6 +51,7 @@ def _seed(
     ring = tl.program_id(1) * RINGS + lane % RINGS
     first = tl.load(first_block + order)
     count = tl.load(first_block + order + 1) - first
+    spare = tl.load(first_block + n_orders)
     seeds += tl.load(first_seed + order) * 2 * n_rings + ring
     t = tl.load(versines + ring)
     u = tl.load(starts + order * n_rings + ring)
@@ -59,8 +60,8 @@ def _seed(
     entry = tl.full(lane.shape, NEVER, tl.int32)
     block, end = 0, tl.max(count)
     while block < end:
-        u0, d0 = u, d
-        step = steps + (first + tl.minimum(block, count - 1)) * (2 * BLOCK)
+        u0, d0 = tl.where(scale == 0, u, 0), tl.where(scale == 0, d, 0)
+        step = steps + tl.where(block < count, first + block, spare) * (2 * BLOCK)
         for k in tl.static_range(BLOCK):
             d += (tl.load(step + 2 * k) * t + tl.load(step + (2 * k + 1))) * u
             u += d
@@ -117,7 +118,7 @@ class Recurrence:
     ) -> None:
         self.lmax, self.spin, self.device, self.dtype = lmax, spin, device, dtype
         # A function grows too little in 32 degrees for its seed to underflow float32.
-        self.block = tile(32, 8)
+        self.block = tile(32, 32 if lmax > 256 else 8)
         self.restart = DEGREES_PER_SEED[dtype] // self.block
         self.rings_per_thread = tile(RINGS_PER_THREAD[dtype], 1)
         self.n_rings = padded_rings(theta.size, dtype)
@@ -129,6 +130,9 @@ class Recurrence:
         owners = np.append(np.repeat(np.arange(orders.size), blocks), [orders.size - 1] * 2)
         self.orders = upload(orders, device, torch.int64)
         self.opposite = upload(np.arange(orders.size) + np.sign(orders * spin), device, torch.int64)
+        # Without a curl, the south's coefficients are the north's up to (-1)^row and these signs.
+        sign = (-1) ** (orders + np.maximum(abs(orders), spin) + spin)
+        self.south_signs = upload(np.stack([sign, -sign if spin else sign], 1), device, dtype)
         self.owners = upload(owners, device, torch.int64)
         self.first_block = upload(np.append(0, np.cumsum(blocks)), device, torch.int64)
         self.first_seed = upload(np.cumsum(seeds) - seeds, device, torch.int64)
@@ -143,7 +147,7 @@ class Recurrence:
         launch(
             _seed,
             (triton.cdiv(orders.size, self.orders_per_program), self.n_rings // rings),
-            *(self.seeds, self.entries, *self._starts(half, steps), steps, versines),
+            *(self.seeds, self.entries, *self._starts(orders, half, steps), steps, versines),
             *(self.first_block, self.first_seed, orders.size, self.n_rings),
             ORDERS=self.orders_per_program,
             RINGS=rings,
@@ -162,14 +166,14 @@ class Recurrence:
         e = (a - 2) + a * (m * spin) / (ell * (ell + 1)).clamp(min=1)
         return torch.stack([a, e], -1).mul_((ell <= self.lmax)[..., None]).view(-1, 2)
 
-    def _starts(self, half: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+    def _starts(self, m: np.ndarray, half: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
         """u at each order's lowest degree, as a mantissa and a power of SCALE."""
-        m = self.orders[:, None].double()
-        sines, cosines = (m + self.spin).abs(), (m - self.spin).abs()
+        powers, lgamma = abs(np.stack([m + self.spin, m - self.spin])), np.vectorize(math.lgamma)
+        norms = lgamma(powers.sum(0) + 2) - lgamma(powers + 1).sum(0)
+        table = np.stack([*powers, norms, (-1.0) ** np.maximum(m, -self.spin)])
+        sines, cosines, norm, sign = upload(table, self.device, torch.float64)[..., None]
         a = steps[self.block * self.first_block[:-1], :1].clamp(min=1e-30)
-        norm = (sines + cosines + 2).lgamma() - (sines + 1).lgamma() - (cosines + 1).lgamma()
-        norm = (norm - (4 * math.pi * a).log()) / math.log(4)
-        bits = (sines * half.sin().clamp(min=1e-300).log2()).addcmul_(cosines, half.cos().log2()).add_(norm)
-        scales = (bits / math.log2(SCALE.value)).floor_().clamp_(min=0)
-        signs = 1 - 2 * (m.clamp(min=-self.spin) % 2)
-        return bits.sub_(scales, alpha=math.log2(SCALE.value)).exp2_().mul_(signs), scales.int()
+        logs = (sines * half.sin().clamp(min=1e-300).log()).addcmul_(cosines, half.cos().log())
+        logs += (norm - (4 * math.pi * a).log()) / 2
+        scales = (logs / math.log(SCALE.value)).floor_().clamp_(min=0)
+        return logs.sub_(scales, alpha=math.log(SCALE.value)).exp_().mul_(sign), scales.int()

@@ -90,6 +90,10 @@ class Shared:
         self.unfold(torch.fft.fft(lines), modes)
 
 
+def _phase(angle: Tensor) -> Tensor:
+    return torch.complex(angle.cos(), angle.sin())
+
+
 class Chirped:
     """Rings of any lengths, by Bluestein's convolution: `2 m j = m^2 + j^2 - (j - m)^2`."""
 
@@ -121,9 +125,9 @@ class Chirped:
         index = torch.arange(length, device=like.device)
         order = index[: self.span] + low
         lag = torch.where(index < self.width, index, index - length) - low
-        self.before = torch.exp(1j * (angle(order) + order * offset)).to(like.dtype)
-        self.filter = torch.fft.fft(torch.exp(-1j * angle(lag)), norm="forward").to(like.dtype)
-        self.after = torch.exp(1j * angle(index[: self.width])).to(like.dtype)
+        self.before = _phase(angle(order) + order * offset).to(like.dtype)
+        self.filter = torch.fft.fft(_phase(-angle(lag)), norm="forward").to(like.dtype)
+        self.after = _phase(angle(index[: self.width])).to(like.dtype)
 
     def synthesis(self, modes: Tensor) -> Tensor:
         lines = self.pick(modes)

@@ -112,7 +112,7 @@ class Separable:
         shape = self.target[0], len(self.places)
         # A warp on 4 x 8 elements reads and writes whole memory sectors of a transpose.
         rows, columns = tile(
-            (64, 8) if self.transposed else (4, 128), [min(256, triton.next_power_of_2(n)) for n in shape]
+            (64, 8) if self.transposed else (8, 64), [min(256, triton.next_power_of_2(n)) for n in shape]
         )
         launch(
             _apply,

@@ -43,7 +43,7 @@ class Torus:
         circle, slots = np.append(theta, -theta[::-1]), np.append(slots, slots[::-1])
         row = np.arange(height) - window.margin
 
-        doubling, splitting = [], []
+        doubling = []
         for parity in (1, -1):
             at = np.flatnonzero((m + spin) % 2 == (parity < 0))
             sign = np.where(circle > 0, 1.0, parity)
@@ -54,14 +54,12 @@ class Torus:
                     (np.full(at.size, 1j * spin), sign / np.tan(circle)),
                 ]
             doubling += [(Sparse(line[at], at, a), Sparse(np.arange(coarse), slots, b)) for a, b in factors]
-            halves = np.repeat([0.5, -0.5 * parity if derivative else 0.5 * parity], height)
-            shift = np.exp(-2j * np.pi * m[at] * window.margin / fine)
-            splitting.append(
-                (
-                    Sparse(np.tile(np.arange(height), 2), np.append(row, -row) % fine, halves),
-                    Sparse(m[at] % fine, line[at], shift / window.spectrum(m[at] / fine)),
-                )
-            )
+        half = 0.5 * np.exp(-2j * np.pi * m * window.margin / fine) / window.spectrum(m / fine)
+        mirrored = half * (-1.0) ** (m + spin + bool(derivative))
+        splitting = [
+            (Sparse(np.arange(height), rows % fine, np.ones(height)), Sparse(m % fine, line, weights))
+            for rows, weights in ((row, half), (-row, mirrored))
+        ]
         k = np.arange(-lmax, lmax + 1)
         gain = np.exp(-1j * k * theta[0]) / (coarse * window.spectrum(k / fine))
         padding = (

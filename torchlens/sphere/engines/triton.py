@@ -28,7 +28,7 @@ MAX_LMAX = 16383  # a cell of the oversampled grid is two 16-bit numbers
 MAX_PIXELS = 2**31 - 1
 MAX_BATCH = 4096
 BATCH_BYTES = 2 * GIB  # past this much work the card is full, and a larger batch only takes memory
-TABLE_BYTES = 10 * GIB
+TABLE_BYTES = 14 * GIB
 MAX_TABLES = 256
 TOLERANCE = {"single": 2e-5, "double": 1e-9}
 
@@ -96,10 +96,13 @@ class TritonTransform(Transform):
             self._to_pixels(self._legendre(spin).synthesis(alm[part]), spin, maps[part])
         return maps
 
-    def _adjoint(self, maps: Tensor, spin: int) -> Tensor:
+    def _adjoint(self, maps: Tensor, spin: int, curl: bool = True) -> Tensor:
         parts = self.engine.batches(len(maps), self.scratch)
-        alm = [self._legendre(spin).adjoint(self._to_modes(maps[part], spin)) for part in parts]
+        alm = [self._legendre(spin).adjoint(self._to_modes(maps[part], spin), curl) for part in parts]
         return alm[0] if len(alm) == 1 else torch.cat(alm)
+
+    def _adjoint_without_curl(self, maps: Tensor, spin: int) -> Tensor:
+        return self._adjoint(maps, spin, curl=False)
 
     @abstractmethod
     def _to_pixels(self, modes: Tensor, spin: int, maps: Tensor) -> None: ...
@@ -215,11 +218,12 @@ class TritonEngine(Engine):
         random = torch.Generator().manual_seed(0)
         alm = torch.randn(2, 2, n_alm(lmax), generator=random, dtype=torch.complex128, device="cpu")
         maps = torch.randn(2, 2, grid.npix, generator=random, dtype=torch.float64, device="cpu")
-        results = []
+        without_curl, results = torch.stack([alm[:, 0], 0 * alm[:, 1]], 1), []
         for engine in (self, DuccEngine(torch.device("cpu"), "double")):
             both = engine.rings(grid, lmax), engine.displaced(grid, lmax, maps[0] / 4)
             results.append(
-                [out for one in both for out in (one.synthesis(alm, spin), one.adjoint(maps, spin))]
+                [one.synthesis(fields, spin) for one, fields in zip(both, (alm, without_curl), strict=True)]
+                + [one.adjoint(maps, spin, curl) for one, curl in zip(both, (True, False), strict=True)]
             )
         errors = [(found.cpu() - true).norm() / true.norm() for found, true in zip(*results, strict=True)]
         error = float(torch.stack(errors).max())
