@@ -29,7 +29,7 @@ def progress_bars() -> Iterator[None]:
         progress.TimeElapsedColumn(),
     )
     with progress.Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
     ) as bars:
         shown, logged = _bars.set(bars if console.is_terminal else None), _logged.set(not console.is_terminal)
         try:

@@ -15,6 +15,7 @@ class Iteration:
 
     step: int
     distance: float  # the estimated way left to the maximum, in the band of L where it is longest
+    share: float  # the same over the prior's standard deviation: a share of the signal
     gradient: float
     length: float  # of the step, as a multiple of the quasi-Newton one
     cg_steps: tuple[int, ...]  # of the mean of the splits, then of each contrast

@@ -22,8 +22,8 @@ from torchlens.model.wiener import Filtered, WienerFilter, isotropic_filter
 from torchlens.solvers.lbfgs import ascend
 from torchlens.sphere import almxfl, dot, spectrum
 
-# The error of the filter, per mode, in a gradient that counts as converged.
-CONVERGED = {"single": 1e-4, "double": 1e-7}
+# The error, in posterior standard deviations per mode, of a gradient that counts as converged.
+CONVERGED = {"single": 1e-5, "double": 1e-8}
 # Where the bands in which convergence is judged begin, as fractions of lmax_phi.
 BANDS = (0, 1 / 20, 1 / 8, 1 / 4)
 NO_MAXIMUM = (
@@ -44,6 +44,7 @@ class Posterior:
         self.theory, self.noise, self.settings = theory, noise, settings
         self.lmax_phi = settings.lmax_phi
         self.prior = theory.phi[: self.lmax_phi + 1]
+        self._modes = (2.0 * np.arange(self.lmax_phi + 1) + 1) * (self.prior > 0)
         self._wiener_weights: dict[bool, NDArray] = {}
 
     @cached_property
@@ -89,69 +90,75 @@ class Posterior:
         grid = exact if phi is None else max(int(oversampling * lmax), self.lmax_phi)
         return Lensing(noise.engine, noise.components, lmax, noise.lmax, grid, phi)
 
-    def quadratic(self, legs: Legs, tolerance: float) -> Tensor:
+    def quadratic(self, legs: Legs, error: float) -> Tensor:
         """The raw QE, gradient and curl: the gradient at no deflection, with lensed spectra."""
         lensing = self.lensing(self.qe_filter, None)
-        filtered = self.qe_filter.solve(legs.data, lensing, tolerance)
+        filtered = self._filtered(self.qe_filter, legs, lensing, error)
         if self.settings.gradient_spectra:
             weights = self.theory.matrix("gradient", self.noise.components, self.noise.lmax)
             filtered.sky = multiply(weights @ power(self.qe_filter.spectra, -1), filtered.sky)
         return self._gradient(legs, filtered, lensing)
 
-    def gradient(self, legs: Legs, phi: Tensor | None, tolerance: float) -> Tensor:
+    def gradient(self, legs: Legs, phi: Tensor | None, error: float) -> Tensor:
         """Of the quadratic term of ln L, in the potential and its curl."""
         lensing = self.lensing(self.map_filter, phi)
-        return self._gradient(legs, self.map_filter.solve(legs.data, lensing, tolerance), lensing)
+        return self._gradient(legs, self._filtered(self.map_filter, legs, lensing, error), lensing)
 
     def maximum(
         self, legs: Legs, start: Tensor, mean_field: Tensor | None, recipe: Recipe
     ) -> tuple[Tensor, tuple[Iteration, ...]]:
         """Ascend in the potential over its posterior standard deviation, where the Hessian is near 1."""
         sigma = np.sqrt(reciprocal(self.curvature))
-        modes = (2 * np.arange(self.lmax_phi + 1) + 1) * (self.prior > 0) * self.noise.sky_fraction
+        prior_share = sigma**2 * reciprocal(self.prior)
+        history: list[Iteration] = []
         state: Tensor | None = None
-        cg_steps: list[int] = []
-        cg_tolerance = recipe.filter_tolerance(None)
+        cg_steps: tuple[int, ...] = ()
 
         def uphill(point: Tensor) -> Tensor:
             nonlocal state, cg_steps
             lensing = self.lensing(self.map_filter, almxfl(point, sigma), recipe.oversampling)
-            filtered = self.map_filter.solve(legs.data, lensing, cg_tolerance, state)
-            state, cg_steps = filtered.state, filtered.steps
+            error = recipe.gradient_error(history[-1] if history else None)
+            filtered = self._filtered(self.map_filter, legs, lensing, error, state)
+            state, cg_steps = filtered.state, tuple(filtered.steps)
             gradient = self._gradient(legs, filtered, lensing)[0]
             if mean_field is not None:
                 gradient = gradient - mean_field
-            return almxfl(gradient, sigma).sub_(almxfl(point, sigma**2 * reciprocal(self.prior)))
+            return almxfl(gradient, sigma).sub_(almxfl(point, prior_share))
 
         def mean_product(a: Tensor, b: Tensor) -> float:
-            return float(dot(a, b)) / modes.sum()
+            return float(dot(a, b)) / (self._modes.sum() * self.noise.sky_fraction)
 
-        history: list[Iteration] = []
-        clock = time.perf_counter()
         steps = ascend(uphill, almxfl(start, reciprocal(sigma)), mean_product, recipe.length, recipe.secant)
         with progress.task("MAP steps", recipe.steps) as advance:
             try:
-                while True:
+                while not history or not recipe.finished(history):
+                    clock = time.perf_counter()
                     step = next(steps)
-                    distance = self._distance(step.remaining, modes)
-                    seconds, clock = time.perf_counter() - clock, time.perf_counter()
-                    history.append(
-                        Iteration(
-                            len(history) + 1, distance, step.slope, step.length, tuple(cg_steps), seconds
-                        )
-                    )
-                    advance(1, f"distance {distance:.3f}")
-                    if recipe.finished(history):
-                        return almxfl(step.point, sigma), tuple(history)
-                    cg_tolerance = recipe.filter_tolerance(history[-1])
+                    left = spectrum(step.remaining).cpu().numpy()
+                    sizes = self._worst_band(left), self._worst_band(left * prior_share), step.slope
+                    seconds = time.perf_counter() - clock
+                    history.append(Iteration(len(history) + 1, *sizes, step.length, cg_steps, seconds))
+                    advance(1, f"distance {sizes[0]:.3f}")
             except ConvergenceError as error:
                 raise ConvergenceError(f"{error} {NO_MAXIMUM}") from None
+        return almxfl(step.point, sigma), tuple(history)
 
-    def _distance(self, remaining: Tensor, modes: NDArray) -> float:
-        squares = spectrum(remaining).cpu().numpy() * modes / self.noise.sky_fraction
+    def _worst_band(self, squares: NDArray) -> float:
+        """The root of the largest mean over the observed modes of a band."""
         # A band needs a few multipoles for its mean to be steady.
         edges = sorted({0, *(edge for edge in (int(band * self.lmax_phi) for band in BANDS) if edge > 4)})
-        return math.sqrt((np.add.reduceat(squares, edges) * reciprocal(np.add.reduceat(modes, edges))).max())
+        means = np.add.reduceat(squares * self._modes, edges) * reciprocal(
+            np.add.reduceat(self._modes, edges)
+        )
+        return math.sqrt(means.max() / self.noise.sky_fraction)
+
+    def _filtered(
+        self, wiener: WienerFilter, legs: Legs, lensing: Lensing, error: float, start: Tensor | None = None
+    ) -> Filtered:
+        """Filter until the gradient is off by about `error` posterior standard deviations per mode."""
+        big_l = np.arange(self.lmax_phi + 1)
+        deflection = np.average(big_l * (big_l + 1) * reciprocal(self.curvature), weights=2 * big_l + 1)
+        return wiener.solve(legs.data, lensing, error / math.sqrt(deflection * wiener.leverage / 2), start)
 
     def _gradient(self, legs: Legs, filtered: Filtered, lensing: Lensing) -> Tensor:
         return lensing.gradient(legs.signed_(filtered.residual), filtered.sky, self.lmax_phi)

@@ -56,7 +56,7 @@ class Reconstructor:
         engine: str | None = None,
         precision: str = "single",
         gradient_spectra: bool = False,
-        mean_field_sims: int = 64,
+        mean_field_sims: int = 32,
         map_mean_field_sims: int = 8,
     ) -> None:
         experiment.require_same_sky(theory)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchlens.model.fields import Lensing
 from torchlens.model.noise import PixelNoise
-from torchlens.model.wiener import WienerFilter
+from torchlens.model.wiener import SkySystem, WienerFilter
 from torchlens.sphere import almxfl
 
 INPAINTING_TOLERANCE = 0.3
@@ -23,7 +23,10 @@ def on_common_beam(
         return weighted + almxfl(weighted, change)
     # Smoothing would carry the mask's sharp edge into the data, so the split's own sky fills the mask first.
     identity = Lensing(noise.engine, noise.components, noise.lmax, noise.lmax, noise.lmax, None)
-    sky = wiener.observed_sky(wiener.solve(weighted[None], identity, INPAINTING_TOLERANCE), identity)
+    system = SkySystem(wiener, identity)
+    state = system.solve(weighted[None], INPAINTING_TOLERANCE, None).state
+    assert state is not None
+    sky = system.observed(state)
     rest = torch.where(noise.mask > 0, noise.cleaned(split) - noise.synthesis(sky), 0)
     sky += almxfl(noise.adjoint(rest * noise.area), noise.window**-2)
     return weighted + noise.weigh(almxfl(sky, change))[0]

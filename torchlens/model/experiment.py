@@ -70,7 +70,7 @@ class Experiment:
             self._set("beam", _beams(self.beam, self.lmax))
         for name in ("noise_curve_t", "noise_curve_p"):
             if getattr(self, name) is not None:
-                self._set(name, _curve(name, getattr(self, name), self.lmax))
+                self._set(name, _curve(name, getattr(self, name), self.lmax, self.lmin))
         if self.ivar is not None or self.mask is not None:
             self._set("coverage", Coverage(self.ivar, self.mask, self.components))
         if self.filter is not None:
@@ -149,6 +149,23 @@ class Experiment:
                 "maps do, or false if they do not, as maps from alm2map."
             )
         return self.pixel_window
+
+    def windows(self, pixels: Pixels | None, lmax: int) -> NDArray:
+        """The isotropic pixel window of each component, or ones if the data have none: `(c, lmax + 1)`."""
+        windows = np.ones((len(self.components), lmax + 1))
+        if pixels is not None and self.require_pixel_window():
+            windows[:, 2:] = [pixels.window(lmax, 2 * (c != "t"))[2:] for c in self.components]
+        return windows
+
+    def require_room(self, pixels: Pixels | None) -> None:
+        """Refuse pixels that cannot carry this experiment."""
+        if pixels is None:
+            return
+        self.require_pixel_window()
+        if self.pixels not in (None, pixels):
+            raise InputError(f"The experiment's ivar or mask is on {self.pixels}, and the maps on {pixels}.")
+        if self.lmax > pixels.lmax:
+            raise InputError(f"{pixels} carries multipoles up to {pixels.lmax}, but lmax is {self.lmax}.")
 
     def limits(self, component: str) -> tuple[int, int]:
         return getattr(self, f"lmin_{component}") or self.lmin, getattr(
@@ -243,11 +260,11 @@ class Experiment:
             raise InputError("stripes must be two multipoles, (l_x, l_y), that are not negative.")
 
 
-def _curve(name: str, source: Any, lmax: int) -> NDArray:
+def _curve(name: str, source: Any, lmax: int, lmin: int | None = None) -> NDArray:
     if isinstance(source, str | os.PathLike):
         from torchlens.io import read_curve
 
-        name, source = f"{name} in {source}", read_curve(source)
+        name, source = f"{name} in {source}", read_curve(source, lmin=lmin, lmax=lmax)
     curve = np.array(source, dtype=float)
     if curve.ndim != 1 or not np.isfinite(curve).all():
         raise InputError(f"The {name} must be one array of finite values from l = 0.")

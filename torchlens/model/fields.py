@@ -69,7 +69,7 @@ class Lensing:
     def __init__(
         self, engine: Engine, components: str, lmax_in: int, lmax_out: int, lmax_grid: int, phi: Tensor | None
     ) -> None:
-        self.engine, self.components, self.deflects = engine, components, phi is not None
+        self.engine, self.components, self.phi, self.lmax_grid = engine, components, phi, lmax_grid
         self.grid: Grid = engine.lensing_grid(lmax_grid)
         self.lensed = engine.rings(self.grid, lmax_out, weighted=True)
         self.unlensed = (
@@ -83,6 +83,11 @@ class Lensing:
         """A caller with no use for unlensed B modes may say so, and then must not read them."""
         to_alm = partial(self.unlensed.adjoint, curl=b_modes)
         return self._through(self.lensed.synthesis, to_alm, alm, self.unlensed.lmax)
+
+    def reversed(self, lmax: int) -> "Lensing":
+        """The inverse of D to first order in the deflection, for skies that end at lmax."""
+        phi = None if self.phi is None else -self.phi
+        return Lensing(self.engine, self.components, lmax, self.unlensed.lmax, self.lmax_grid, phi)
 
     def gradient(self, residual: Tensor, sky: Tensor, lmax: int) -> Tensor:
         """The derivative of `sum <residual, D sky>` in the potential and its curl: `(2, n_alm)`.
@@ -101,7 +106,7 @@ class Lensing:
         return alm.mul_(expand(np.sqrt(ell * (ell + 1)), alm))
 
     def _through(self, to_map: Callable, to_alm: Callable, alm: Tensor, lmax: int) -> Tensor:
-        if not self.deflects:
+        if self.phi is None:
             return resize(alm, lmax)
         out = alm.new_empty(*alm.shape[:2], n_alm(lmax))
         for batch in self._batches(len(alm)):

@@ -39,12 +39,7 @@ class Noise(ABC):
         self.used = experiment.ranges(self.lmax)
         self.transfer = self.used * experiment.common_beam(self.lmax)
         self.power = experiment.noise_power(self.lmax)
-        self.window = np.ones_like(self.power)
-        if pixels is not None:
-            if self.lmax > pixels.lmax:
-                raise InputError(f"{pixels} carries multipoles up to {pixels.lmax}, but lmax is {self.lmax}.")
-            if experiment.require_pixel_window():
-                self.window = np.array([pixels.window(self.lmax, 2 * (c != "t")) for c in self.components])
+        self.window = experiment.windows(pixels, self.lmax)
         self.sky_fraction = 1.0 if self.coverage is None else self.coverage.sky_fraction
 
     @property
@@ -148,7 +143,7 @@ class IsotropicNoise(Noise):
         if not self.complete or self.sky_fraction < 1 - 1e-6:
             return almxfl(moments, self.window**-2)
         system = _Analysis(self)
-        tolerance = 10 * torch.finfo(self.engine.real).eps ** 0.9 * system.error(moments)
+        tolerance = 10 * torch.finfo(self.engine.real).eps ** 0.9 * system.dot(moments, moments).sqrt()
         zero = torch.zeros_like(moments)
         return conjugate_gradients(system, zero, zero.clone(), moments, tolerance, 200).value
 

@@ -72,7 +72,8 @@ class Simulator:
         alm = almxfl(sky, beam)
         if smooth.any():
             draw = white_alm((*key, "noise"), count, lmax, self.engine)
-            multiply(diagonal(np.sqrt(smooth) / self._window), draw, alm)
+            # Noise is added to pixels, so their window must not smooth it.
+            multiply(diagonal(np.sqrt(smooth) / self.experiment.windows(self.pixels, lmax)), draw, alm)
         if self.pixels is None:
             return alm[0]
         maps = self._sampler.put(by_spin(self._sampler.synthesis, alm, self.components)[0])
@@ -86,13 +87,6 @@ class Simulator:
         assert self.pixels is not None
         keep = None if self.coverage is None else self.coverage.mask > 0
         return self.pixels.sampler(self.engine, self.lmax, self.experiment.require_pixel_window(), keep)
-
-    @cached_property
-    def _window(self) -> NDArray:
-        """Noise is added to pixels, so it is not smoothed by their window."""
-        if self.pixels is None or not self.experiment.require_pixel_window():
-            return np.ones(1)
-        return np.array([self.pixels.window(self.lmax, 2 * (c != "t")) for c in self.components])
 
     @cached_property
     def _pixel_scatter(self) -> Tensor:
@@ -121,18 +115,11 @@ def simulate(
     for name, value, least in (("n_splits", n_splits, 1), ("seed", seed, 0)):
         if not isinstance(value, int | np.integer) or value < least:
             raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    if None not in (pixels, experiment.pixels) and pixels != experiment.pixels:
-        raise InputError(f"The experiment's ivar or mask is on {experiment.pixels}, not on {pixels}.")
     pixels, chosen = pixels or experiment.pixels, get_engine(device, engine, precision)
     simulator = Simulator(theory, experiment, chosen, pixels)
     for kind in ("unlensed", "lensed", "phi"):
         theory.require(kind, experiment.lmax_sky, "a simulation")
-    if pixels is not None:
-        experiment.require_pixel_window()
-        if experiment.lmax > pixels.lmax:
-            raise InputError(
-                f"{pixels} carries multipoles up to {pixels.lmax}, but lmax is {experiment.lmax}."
-            )
+    experiment.require_room(pixels)
     lmax, count = experiment.lmax_sky, len(experiment.components)
     size = experiment.lmax**2 if pixels is None else np.prod(pixels.shape)
     needed = chosen.workspace(chosen.lensing_grid(int(OVERSAMPLING * lmax)), lmax)

@@ -44,13 +44,9 @@ def inspected(splits: Any, experiment: Experiment) -> tuple[Sequence, Pixels | N
         experiment.pixels if experiment.pixels and car and not hasattr(first, "wcs") else pixels_of(first)
     )
     pixels.check(first.shape, "Splits")
-    if experiment.pixels not in (None, pixels) or any(
-        pixels_of(m) != pixels for m in items if hasattr(m, "wcs")
-    ):
-        raise InputError(
-            f"The splits are on {pixels}. They must all share pixels, with any ivar and mask too."
-        )
-    experiment.require_pixel_window()
+    if any(pixels_of(item) != pixels for item in items if hasattr(item, "wcs")):
+        raise InputError(f"The first split is on {pixels}, and the others must be too.")
+    experiment.require_room(pixels)
     bad = np.zeros(pixels.shape, bool)
     for index, item in enumerate(items):
         for plane in item:

@@ -2,19 +2,22 @@
 
     (C^-1 + D^+ B^+ N^-1 B D) x = D^+ B^+ N^-1 d,      r = B^+ N^-1 (d - B D x)
 
-It is solved in whitened variables, for x or for r. Either way the norm of the residual bounds the error
-of r in units of its own scatter, so a tolerance is that error per mode, whatever the preconditioner.
+It is solved in whitened variables, for x or for r. Tolerances are absolute: the error per mode in the
+norm of the system, whose square is the excess chi^2.
 """
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchlens.model.fields import Lensing, diagonal, factor, multiply, padded, power
+from torchlens.model.design import Design
+from torchlens.model.fields import Lensing, diagonal, multiply, power, spin_fields
 from torchlens.model.noise import IsotropicNoise, Noise
 from torchlens.model.preconditioner import Preconditioner
 from torchlens.model.theory import Theory
@@ -45,31 +48,39 @@ class WienerFilter:
     def __init__(self, noise: Noise, theory: Theory, kind: str, lmax_sky: int) -> None:
         self.noise, self.lmax_sky = noise, lmax_sky
         self.spectra = theory.matrix(kind, noise.components, lmax_sky)
-        self.lensed = theory.matrix("lensed", noise.components, noise.lmax)
-        self.modes = noise.sky_fraction * (noise.lmax + 1) ** 2
+        self.b_modes = "b" in noise.components and bool(self.spectra[:, -1, -1].any())
+        lensed = theory.matrix("lensed", noise.components, noise.lmax)
+        self.lensed_filter = isotropic_filter(lensed, noise.inverse_power)
         # Unlensed T below lmin is seen only through lensing, which makes the system for x slow. That
         # for r is slow where lensing B modes stand far above the noise.
-        in_data_space = isinstance(noise, IsotropicNoise) and "t" in noise.components
-        self._system = _DataSystem(self) if in_data_space else _SkySystem(self)
+        self.in_data_space = isinstance(noise, IsotropicNoise) and "t" in noise.components
+
+        # The power of r times grad x that a unit error can cause.
+        ell = np.arange(noise.lmax + 1)
+        slopes = np.diagonal(lensed, 0, 1, 2).T @ ((2 * ell + 1) * ell * (ell + 1) / (4 * np.pi))
+        errors = np.diagonal(self.lensed_filter, 0, 1, 2).T if self.in_data_space else noise.inverse_power
+        self.leverage = sum(
+            slopes[part].sum() * errors[part].max() for _, part in spin_fields(noise.components)
+        )
 
     def solve(
         self, data: Tensor, lensing: Lensing, tolerance: float, start: Tensor | None = None
     ) -> Filtered:
         """Filter a batch of `N^-1 d`. `start`, an earlier state, is overwritten."""
         noise = self.noise
-        if isinstance(noise, IsotropicNoise) and not lensing.deflects:
+        if isinstance(noise, IsotropicNoise) and lensing.phi is None:
             residual = multiply(isotropic_filter(self.spectra, noise.inverse_power) @ _unweigh(noise), data)
             return Filtered(multiply(self.spectra, residual), residual, None, [0] * len(data))
-        self._system.lensing = lensing
-        try:
-            return self._system.solve(data, tolerance, start)
-        finally:
-            del self._system.lensing  # a plan is large
+        system = (DataSystem if self.in_data_space else SkySystem)(self, lensing)
+        return system.solve(data, tolerance, start)
 
-    def observed_sky(self, filtered: Filtered, lensing: Lensing) -> Tensor:
-        """The beam-convolved sky plus the nuisance field, as the pixel filter found them."""
-        assert isinstance(self._system, _SkySystem) and filtered.state is not None
-        return self._system.observed(filtered.state, lensing)
+    @cached_property
+    def design(self) -> Design:
+        return Design(self.noise, self.spectra)
+
+    @cached_property
+    def preconditioner(self) -> Preconditioner:
+        return Preconditioner(self.noise, self.design)
 
 
 def _unweigh(noise: Noise) -> NDArray:
@@ -77,66 +88,65 @@ def _unweigh(noise: Noise) -> NDArray:
     return diagonal(noise.used / np.where(noise.used, noise.level * noise.transfer, 1))
 
 
-class _Whitened(System):
-    lensing: Lensing
-
-    def __init__(self, wiener: WienerFilter) -> None:
-        self.noise, self.modes = wiener.noise, wiener.modes
-        self.b_modes = "b" in self.noise.components and bool(wiener.spectra[:, -1, -1].any())
+class Whitened(System):
+    def __init__(self, wiener: WienerFilter, lensing: Lensing) -> None:
+        self.wiener, self.noise, self.lensing = wiener, wiener.noise, lensing
 
     @abstractmethod
     def solve(self, data: Tensor, tolerance: float, start: Tensor | None) -> Filtered: ...
 
     def dot(self, a: Tensor, b: Tensor) -> Tensor:
-        return dot(a, b).sum(1) / self.modes
+        return dot(a, b).sum(1) / (self.noise.sky_fraction * (self.noise.lmax + 1) ** 2)
 
 
-class _SkySystem(_Whitened):
-    """`(1 + G^+ N^-1 G) z = G^+ N^-1 d`, where `G z = B D C^1/2 z_sky + V^1/2 z_nuisance`."""
+class SkySystem(Whitened):
+    """`(1 + G^+ N^-1 G) z = G^+ N^-1 d`, with G and the prior of `Design`."""
 
-    def __init__(self, wiener: WienerFilter) -> None:
-        super().__init__(wiener)
-        noise, lmax = self.noise, wiener.lmax_sky
-        sky, nuisance = factor(wiener.spectra), factor(diagonal(noise.nuisance, lmax))
-        self.sky = np.concatenate([sky, 0 * nuisance], 2)
-        self.nuisance = np.concatenate([0 * sky, nuisance], 2)
-        self.beam = diagonal(noise.transfer)
-        self.preconditioner = Preconditioner(noise, padded(self.beam, lmax) @ self.sky + self.nuisance)
+    def __init__(self, wiener: WienerFilter, lensing: Lensing) -> None:
+        super().__init__(wiener, lensing)
+        self.design, self.band = wiener.design, slice(self.noise.lmax + 1)
 
     def solve(self, data: Tensor, tolerance: float, start: Tensor | None) -> Filtered:
         # The image is kept as N^-1 (G z - d), so that r needs no further deflection.
         image = -data if start is None else self.forward(start).sub_(data)
-        descent = self.backward(start, image).neg_()
-        value = torch.zeros_like(descent) if start is None else start
-        found = conjugate_gradients(self, value, image, descent, tolerance, MAX_STEPS)
-        return Filtered(multiply(self.sky, value), multiply(-self.beam, image), value, found.steps)
+        value = multiply(0 * self.design.sky.mT, data) if start is None else start
+        found = conjugate_gradients(
+            self, value, image, self.backward(value, image).neg_(), tolerance, MAX_STEPS
+        )
+        residual = multiply(diagonal(-self.noise.transfer), image)
+        return Filtered(multiply(self.design.sky, value), residual, value, found.steps)
+
+    def observed(self, z: Tensor) -> Tensor:
+        """G z."""
+        sky = multiply(self.design.beam[self.band], self.lensing(multiply(self.design.sky, z)))
+        return multiply(self.design.nuisance[self.band], z, sky)
 
     def forward(self, p: Tensor) -> Tensor:
-        return self.noise.weigh(self.observed(p, self.lensing))
+        observed = self.observed(p)
+        return multiply(self.design.precision[self.band], observed, self.noise.weigh(observed))
 
-    def observed(self, z: Tensor, lensing: Lensing) -> Tensor:
-        """G z."""
-        sky = multiply(self.beam, lensing(multiply(self.sky, z)))
-        return multiply(self.nuisance[: self.noise.lmax + 1], z, sky)
-
-    def backward(self, p: Tensor | None, image: Tensor) -> Tensor:
-        delensed = self.lensing.adjoint(multiply(self.beam, image), self.b_modes)
+    def backward(self, p: Tensor, image: Tensor) -> Tensor:
+        design = self.design
+        delensed = self.lensing.adjoint(multiply(design.beam[self.band], image), self.wiener.b_modes)
         return multiply(
-            self.nuisance.mT, image, multiply(self.sky.mT, delensed, None if p is None else p.clone())
+            design.nuisance.mT, image, multiply(design.sky.mT, delensed, multiply(design.prior, p))
         )
 
     def precondition(self, residual: Tensor) -> Tensor:
-        return self.preconditioner(residual)
+        return self._preconditioner(residual)
+
+    @cached_property
+    def _preconditioner(self) -> Callable[[Tensor], Tensor]:
+        return self.wiener.preconditioner.at(self.lensing)
 
 
-class _DataSystem(_Whitened):
+class DataSystem(Whitened):
     """`W (N / b^2 + D C D^+) W u = W d / b`, where `r = W u` and W is the root of the QE's filter."""
 
-    def __init__(self, wiener: WienerFilter) -> None:
-        super().__init__(wiener)
-        noise, self.spectra = self.noise, wiener.spectra
-        self.root = power(isotropic_filter(wiener.lensed, noise.inverse_power), 0.5)
-        self.white_noise = self.root @ power(diagonal(noise.inverse_power), -1) @ self.root
+    def __init__(self, wiener: WienerFilter, lensing: Lensing) -> None:
+        super().__init__(wiener, lensing)
+        self.spectra, self.root = wiener.spectra, power(wiener.lensed_filter, 0.5)
+        self.white_noise = self.root @ power(diagonal(self.noise.inverse_power), -1) @ self.root
 
     def solve(self, data: Tensor, tolerance: float, start: Tensor | None) -> Filtered:
         descent = multiply(self.root @ _unweigh(self.noise), data)
@@ -149,7 +159,7 @@ class _DataSystem(_Whitened):
         return Filtered(image, multiply(self.root, value), value, found.steps)
 
     def forward(self, p: Tensor) -> Tensor:
-        return multiply(self.spectra, self.lensing.adjoint(multiply(self.root, p), self.b_modes))
+        return multiply(self.spectra, self.lensing.adjoint(multiply(self.root, p), self.wiener.b_modes))
 
     def backward(self, p: Tensor, image: Tensor) -> Tensor:
         return multiply(self.white_noise, p, multiply(self.root, self.lensing(image)))

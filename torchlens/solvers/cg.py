@@ -29,10 +29,6 @@ class System(ABC):
     def precondition(self, residual: Tensor) -> Tensor:
         return residual
 
-    def error(self, residual: Tensor) -> Tensor:
-        """The number, for each item, that is compared with the tolerance."""
-        return self.dot(residual, residual).sqrt()
-
 
 @dataclass
 class Solution:
@@ -46,7 +42,8 @@ def conjugate_gradients(
 ) -> Solution:
     """Improve `value`, given its image and its residual `b - A value`. All three are updated in place.
 
-    Each item stops when its own error is within tolerance, and then costs nothing more.
+    Each item stops when its own preconditioned residual, which estimates its error in the operator's
+    norm, is within tolerance. From then on it costs nothing.
     """
     count = len(value)
     limit = torch.as_tensor(tolerance, dtype=torch.float64).cpu().expand(count)
@@ -54,7 +51,9 @@ def conjugate_gradients(
     active = list(range(count))
     direction, previous = None, torch.ones(count, dtype=torch.float64, device=value.device)
     for step in range(max_steps + 1):
-        error = system.error(residual).cpu()
+        search = system.precondition(residual)
+        product = system.dot(residual, search)
+        error = product.sqrt().cpu()
         if not error.isfinite().all():
             raise ConvergenceError("Conjugate gradients diverged. Try precision='double'.")
         going = (error > limit[active]).nonzero().flatten().tolist()
@@ -63,11 +62,10 @@ def conjugate_gradients(
         if step == max_steps:
             break
         if len(going) < len(active):
-            active, residual, previous = [active[i] for i in going], residual[going], previous[going]
+            active = [active[i] for i in going]
+            residual, search, product, previous = (x[going] for x in (residual, search, product, previous))
             direction = None if direction is None else direction[going]
 
-        search = system.precondition(residual)
-        product = system.dot(residual, search)
         if direction is None:
             direction = search.clone() if search is residual else search
         else:

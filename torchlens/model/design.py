@@ -1,0 +1,38 @@
+"""How the unknowns of the Wiener filter make up the observed sky, at each l."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchlens.model.fields import diagonal, factor, power
+from torchlens.model.noise import Noise
+
+
+class Design:
+    """The observed sky is `G z = beam D (sky z) + nuisance z`, for whitened unknowns z.
+
+    Below lmin the nuisance field stands in for the lensed sky. It is solved for as its difference from
+    that sky, so that whatever lies under a mask is deflected as a whole. Its prior is then one on G z,
+    `precision`, and those unknowns are `free` of a prior of their own.
+
+    Matrices have shape `(l, rows, columns)` and reach the unlensed sky's lmax.
+    """
+
+    def __init__(self, noise: Noise, spectra: NDArray) -> None:
+        lmax = len(spectra) - 1
+        sky, nuisance = factor(spectra), factor(diagonal(noise.nuisance, lmax))
+        self.sky = np.concatenate([sky, 0 * nuisance], 2)
+        self.nuisance = np.concatenate([0 * sky, nuisance], 2)
+
+        lmin = np.array([[noise.experiment.limits(component)[0]] for component in noise.components])
+        has_sky = np.diagonal(spectra[: noise.lmax + 1], axis1=1, axis2=2).T > 0
+        below = (np.arange(noise.lmax + 1) < lmin) & has_sky & (noise.nuisance > 0)
+        self.beam = diagonal(np.where(below, noise.experiment.common_beam(noise.lmax), noise.transfer), lmax)
+        self.precision = power(diagonal(below * noise.nuisance, lmax), -1)
+        self.free = np.rint(self.nuisance.mT @ self.precision @ self.nuisance)
+        self.prior = np.eye(self.sky.shape[2]) - self.free
+        self.level = diagonal(noise.level, lmax)
+
+    @property
+    def undeflected(self) -> NDArray:
+        """G at no deflection, without the free unknowns."""
+        return (self.beam @ self.sky + self.nuisance) @ self.prior
