@@ -5,46 +5,73 @@
 to second order in the anisotropic part C_2 of the deflection's covariance (Challinor and Lewis 2005).
 """
 
+from collections import defaultdict
+
 import numpy as np
+from numpy.polynomial.chebyshev import chebfit, chebpts2, chebval
+from numpy.polynomial.polynomial import polyval
 from numpy.typing import NDArray
-from scipy.interpolate import BarycentricInterpolator
 
 from torchlens.model.theory import Spectra
 from torchlens.sphere.wigner import Angles
 
 # The Gaussian is interpolated in sigma^2, which separates l from the angle and leaves Wigner transforms.
-NODES = 10
+NODES = chebpts2(10)
 # n, the power of x C_2, and its coefficient in I_n.
 BESSEL_TERMS = ((0, 0, 1.0), (0, 2, 1 / 4), (1, 1, 1 / 2), (-1, 1, 1 / 2), (2, 2, 1 / 8), (-2, 2, 1 / 8))
 
 
-def lensed_spectra(unlensed: Spectra, phi: NDArray, components: str, lmax: int) -> dict[str, NDArray]:
-    """The spectra among the components up to lmax. The inputs should reach well past it."""
-    top = unlensed["tt"].size - 1
-    angles = Angles(top + lmax + phi.size // 2)
-    big_l, ell = np.arange(phi.size), np.arange(top + 1)
-    deflection, x = big_l * (big_l + 1) * phi, ell * (ell + 1) / 2
-    variance = (2 * big_l + 1) @ deflection / (4 * np.pi) - angles.correlation(deflection, 1, 1)
-    anisotropy = angles.correlation(deflection, 1, -1)
-    nodes = max(variance.max(), 1e-30) * (1 - np.cos(np.linspace(0, np.pi, NODES))) / 2
-    shares = BarycentricInterpolator(nodes, np.eye(NODES))(variance).T
+class PartialLensing:
+    """Lenses one sky by any potential spectrum that is nowhere above `phi`.
 
-    def lens(cl: NDArray, s: int, t: int) -> NDArray:
-        xi = np.zeros_like(variance)
+    The transforms of the unlensed spectra, which are nearly all the work, are done once.
+    The spectra among the components are returned up to lmax, and the inputs should reach well past it.
+    """
+
+    def __init__(self, unlensed: Spectra, phi: NDArray, components: str, lmax: int) -> None:
+        self._lmax = lmax
+        self._angles = Angles(unlensed["tt"].size - 1 + lmax + phi.size // 2)
+        variance, _ = self._deflection(phi)
+        self._widest = max(variance.max(), 1e-30)
+        spectra = {}
+        if "t" in components:
+            spectra[0, 0] = unlensed["tt"]
+        if "e" in components:
+            spectra[2, 2], spectra[2, -2] = unlensed["ee"] + unlensed["bb"], unlensed["ee"] - unlensed["bb"]
+        if components == "teb":
+            spectra[2, 0] = unlensed["te"]
+        self._series = {spins: self._expand(cl, *spins) for spins, cl in spectra.items()}
+
+    def __call__(self, phi: NDArray) -> dict[str, NDArray]:
+        variance, anisotropy = self._deflection(phi)
+        shares = chebval(2 * variance / self._widest - 1, chebfit(NODES, np.eye(NODES.size), NODES.size - 1))
+        found = {
+            spins: self._angles.spectrum(
+                polyval(anisotropy, (shares * series).sum(1), tensor=False), *spins, self._lmax
+            )
+            for spins, series in self._series.items()
+        }
+        lensed = {pair: found[spins] for pair, spins in (("tt", (0, 0)), ("te", (2, 0))) if spins in found}
+        if (2, 2) in found:
+            lensed |= {"ee": (found[2, 2] + found[2, -2]) / 2, "bb": (found[2, 2] - found[2, -2]) / 2}
+        return lensed
+
+    def _deflection(self, phi: NDArray) -> tuple[NDArray, NDArray]:
+        """sigma^2 and C_2 at each angle."""
+        big_l = np.arange(phi.size)
+        power = big_l * (big_l + 1) * phi
+        variance = (2 * big_l + 1) @ power / (4 * np.pi) - self._angles.correlation(power, 1, 1)
+        return variance, self._angles.correlation(power, 1, -1)
+
+    def _expand(self, cl: NDArray, s: int, t: int) -> NDArray:
+        """The factors of 1, C_2 and C_2^2 in xi_st, for sigma^2 at each node: `(3, nodes, angles)`."""
+        ell = np.arange(cl.size)
+        x = ell * (ell + 1) / 2
+        terms = defaultdict[tuple[int, int], float](float)
         for n, order, coefficient in BESSEL_TERMS:
-            terms = [angles.correlation(cl * x**order * np.exp(-x * node), s + n, t - n) for node in nodes]
-            xi += coefficient * anisotropy**order * (shares * terms).sum(0)
-        return angles.spectrum(xi, s, t, lmax)
-
-    lensed = {}
-    if "t" in components:
-        lensed["tt"] = lens(unlensed["tt"], 0, 0)
-    if "e" in components:
-        plus, minus = (
-            lens(unlensed["ee"] + unlensed["bb"], 2, 2),
-            lens(unlensed["ee"] - unlensed["bb"], 2, -2),
-        )
-        lensed |= {"ee": (plus + minus) / 2, "bb": (plus - minus) / 2}
-    if components == "teb":
-        lensed["te"] = lens(unlensed["te"], 2, 0)
-    return lensed
+            terms[abs(n) if s == t else n, order] += coefficient  # d_{s+n, s-n} is even in n
+        series = np.zeros((3, NODES.size, self._angles.theta.size))
+        for (n, order), coefficient in terms.items():
+            for row, node in zip(series[order], self._widest * (NODES + 1) / 2, strict=True):
+                row += coefficient * self._angles.correlation(cl * x**order * np.exp(-x * node), s + n, t - n)
+        return series
