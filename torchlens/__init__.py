@@ -9,6 +9,7 @@ from torchlens.progress import progress_bars
 if TYPE_CHECKING:
     from torchlens import sphere
     from torchlens.estimators.estimate import Estimate, Pairs
+    from torchlens.estimators.forecast import Forecast
     from torchlens.estimators.reconstructor import Reconstructor
     from torchlens.model.experiment import Experiment
     from torchlens.model.scan import scan_ivar
@@ -23,6 +24,7 @@ __all__ = [
     "ConvergenceError",
     "Estimate",
     "Experiment",
+    "Forecast",
     "Healpix",
     "InputError",
     "Pairs",
@@ -42,6 +44,7 @@ ESTIMATORS = ("qe", "qe-cross", "map", "map-cross")
 # These import torch, which takes seconds, so they are loaded on first use.
 _LAZY = {
     "estimators.estimate": ("Estimate", "Pairs"),
+    "estimators.forecast": ("Forecast",),
     "estimators.reconstructor": ("Reconstructor",),
     "model.experiment": ("Experiment",),
     "model.scan": ("scan_ivar",),

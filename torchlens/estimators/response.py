@@ -3,7 +3,7 @@
 Matrices have shape `(lmax + 1, c, c)`, and results `(2, lmax_phi + 1)`: gradient and curl.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import product
 
@@ -25,16 +25,12 @@ def reciprocal(values: NDArray) -> NDArray:
     return np.divide(1.0, values, out=np.zeros_like(values), where=values > 0)
 
 
-def spin_basis(components: str) -> dict[int, NDArray]:
-    """The unit vectors of the spins that these components have."""
-    rows = ["teb".index(component) for component in components]
-    return {spin: vector[rows] for spin, vector in SPINS.items() if vector[rows].any()}
-
-
 def gradient_variance(residual: NDArray, weights: NDArray, components: str, lmax_phi: int) -> NDArray:
     """The power of `g(r, x)` for a Gaussian r with the spectra `residual`, and `x = weights r`."""
     lmax = len(residual) - 1
-    angles, ell, basis = Angles(2 * lmax + lmax_phi), np.arange(lmax + 1), spin_basis(components)
+    angles, ell = Angles(2 * lmax + lmax_phi), np.arange(lmax + 1)
+    rows = ["teb".index(component) for component in components]
+    basis = {spin: vector[rows] for spin, vector in SPINS.items() if vector[rows].any()}
     spectra = residual, weights @ residual, weights @ residual @ weights  # by the number of x legs
 
     # A leg is a step and a spin: r for a step of 0, and else x with its spin raised or lowered.
@@ -77,6 +73,7 @@ class Quadratic:
     weights: NDArray  # how the spectra respond to lensing
     potential: NDArray  # C_L of what lenses this sky
     lmax_phi: int
+    _n0: dict[float, NDArray] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def filter(self) -> NDArray:
@@ -90,32 +87,42 @@ class Quadratic:
         """The normalised N0 for data with `noise` times the co-add's noise power: 0 for cross-only."""
         if noise == 1:
             return reciprocal(self.response)
-        # F (C + noise N) F, written so that N, which is infinite outside the band, does not appear.
-        residual = noise * self.filter + (1 - noise) * self.filter @ self.spectra @ self.filter
-        variance = gradient_variance(residual, self.weights, self.components, self.lmax_phi)
-        return variance * reciprocal(self.response) ** 2
+        if noise not in self._n0:
+            # F (C + noise N) F, written so that N, which is infinite outside the band, does not appear.
+            residual = noise * self.filter + (1 - noise) * self.filter @ self.spectra @ self.filter
+            variance = gradient_variance(residual, self.weights, self.components, self.lmax_phi)
+            self._n0[noise] = variance * reciprocal(self.response) ** 2
+        return self._n0[noise]
 
 
 class Delensing:
-    """Lens the spectra by what the reconstruction leaves, `C_L (1 - rho_L^2)`, reconstruct, and repeat."""
+    """Lens the spectra by what the reconstruction leaves, `(1 - W_L)^2 C_L + W_L^2 N0`, and repeat.
+
+    For the co-add that is `C_L (1 - rho_L^2)`. Cross-only has the N0 of data without noise, but its Wiener
+    weight W still allows for the noise, so it leaves more than `rho^2 = C_L / (C_L + N0)` would.
+    """
 
     def __init__(
         self, theory: Theory, inverse_noise: NDArray, components: str, lmax_phi: int, lmax_sky: int
     ) -> None:
         lmax = inverse_noise.shape[1] - 1
-        unlensed = {pair: cl[: lmax_sky + 1] for pair, cl in theory.unlensed.items()}
+        self._unlensed = {pair: cl[: lmax_sky + 1] for pair, cl in theory.unlensed.items()}
         lensed, phi = theory.matrix("lensed", components, lmax), theory.phi[: max(lmax_sky, lmax_phi) + 1]
-        self._start = Quadratic(components, inverse_noise, lensed, lensed, phi, lmax_phi)
-        self._lens = PartialLensing(unlensed, phi, components, lmax)
+        self.start = Quadratic(components, inverse_noise, lensed, lensed, phi, lmax_phi)
+
+    @cached_property
+    def _lens(self) -> PartialLensing:
+        start = self.start
+        return PartialLensing(self._unlensed, start.potential, start.components, len(start.spectra) - 1)
 
     def steps(self, cross: bool) -> list[Quadratic]:
-        """The QE, and then each iteration. For cross-only, rho is that of data without noise."""
-        start = self._start
+        """The QE, and then each iteration."""
+        start = self.start
         steps, prior = [start], start.potential[: start.lmax_phi + 1]
         for _ in range(DELENSING_ITERATIONS):
-            noise = steps[-1].n0(0 if cross else 1)[0]
+            ratio, noise = prior * steps[-1].response[0], steps[-1].n0(0 if cross else 1)[0]
             left = start.potential.copy()
-            left[: prior.size] *= np.where(noise > 0, noise * reciprocal(prior + noise), 1)
+            left[: prior.size] = (prior + ratio**2 * noise) / (1 + ratio) ** 2
             spectra = spectra_matrix(self._lens(left), start.components, len(start.spectra) - 1)
             steps.append(replace(start, spectra=spectra, weights=spectra, potential=left))
         return steps

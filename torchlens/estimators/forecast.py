@@ -1,0 +1,143 @@
+"""What each estimator would give for an experiment, without maps: response, biases and signal-to-noise."""
+
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchlens import ESTIMATORS
+from torchlens.errors import InputError, choose
+from torchlens.estimators.n1 import n1
+from torchlens.estimators.reconstructor import Reconstructor
+from torchlens.estimators.response import Delensing, Quadratic
+from torchlens.model.experiment import Experiment
+from torchlens.model.noise import IsotropicNoise
+from torchlens.model.theory import Theory
+from torchlens.sphere.pixels import Pixels
+
+MAX_SPLITS = 64
+# Where R_L / L(L+1) is below this share of its peak, as far past the beam, it is lost in rounding.
+ROUNDING = 1e-9
+
+
+class Forecast:
+    """Analytic curves for `qe`, `qe-cross`, `map` and `map-cross`, of the potential from L = 0 to lmax_phi.
+
+    The noise is taken as isotropic, at its mean depth. The sky fraction, and the pixels whose window the
+    maps have, are by default those of the experiment's mask and ivar.
+    """
+
+    def __init__(
+        self,
+        theory: Theory,
+        experiment: Experiment,
+        *,
+        lmax_phi: int | None = None,
+        lmax_unlensed: int | None = None,
+        sky_fraction: float | None = None,
+        n_splits: int = 4,
+        gradient_spectra: bool = False,
+        pixels: Pixels | None = None,
+    ) -> None:
+        # The limits, and their checks, are those of the estimators that are forecast.
+        rec = Reconstructor(
+            theory,
+            experiment,
+            lmax_phi=lmax_phi,
+            lmax_unlensed=lmax_unlensed,
+            gradient_spectra=gradient_spectra,
+            device="cpu",
+        )
+        noise = IsotropicNoise(experiment, rec.engine, pixels or experiment.pixels)
+        self.sky_fraction = noise.sky_fraction if sky_fraction is None else sky_fraction
+        if not 0 < self.sky_fraction <= 1:
+            raise InputError(f"The sky fraction must be above 0 and at most 1, not {sky_fraction!r}.")
+        if not isinstance(n_splits, int | np.integer) or not 1 <= n_splits <= MAX_SPLITS:
+            raise InputError(f"A forecast takes from 1 to {MAX_SPLITS} splits, not {n_splits!r}.")
+        self.experiment, self.n_splits, self.lmax_phi = experiment, n_splits, rec.settings.lmax_phi
+        self.signal = theory.phi[: self.lmax_phi + 1]
+        lmax_sky = max(experiment.lmax_sky, rec.settings.lmax_unlensed)
+        self._delensing = Delensing(theory, noise.inverse_power, noise.components, self.lmax_phi, lmax_sky)
+        qe = self._delensing.start
+        if gradient_spectra:
+            qe = replace(qe, weights=theory.matrix("gradient", noise.components, noise.lmax))
+        self._estimators = {"qe": qe, "qe-cross": qe}
+        self._n1: dict[tuple[Quadratic, bool], NDArray] = {}
+
+    def response(self, name: str, curl: bool = False) -> NDArray:
+        """R_L, on partly delensed spectra for the MAP. It is zero where the data say nothing."""
+        values, big_l = self._estimator(name, curl).response[int(curl)], np.arange(self.lmax_phi + 1)
+        deflection = values / np.maximum(big_l * (big_l + 1), 1)
+        return np.where((big_l >= 2) & (deflection > ROUNDING * deflection.max()), values, 0.0)
+
+    def n0(self, name: str, curl: bool = False) -> NDArray:
+        """The Gaussian bias of the normalised spectrum. It is infinite where there is no response."""
+        values = self._estimator(name, curl).n0(0 if _is_cross(name) else 1)[int(curl)]
+        return np.where(self.response(name, curl) > 0, values, np.inf)
+
+    def n1(self, name: str, curl: bool = False) -> NDArray:
+        """The bias of first order in the potential's spectrum, or for the MAP in what delensing leaves."""
+        key = self._estimator(name, curl), curl
+        if key not in self._n1:
+            self._n1[key] = n1(*key)
+        return np.where(self.response(name, curl) > 0, self._n1[key], 0.0)
+
+    def error(self, name: str) -> NDArray:
+        """The Gaussian standard deviation of the measured spectrum at each L, sample variance included."""
+        # The splits' noise limits delensing too, so the scatter is always that on the co-add's spectra.
+        coadd = _name(name).removesuffix("-cross")
+        if _is_cross(name) and self.n_splits < 4:
+            raise InputError(f"A cross-only spectrum needs at least four splits, not {self.n_splits}.")
+        estimator, known = self._estimator(coadd), self.response(coadd) > 0
+        sky, n0 = self.signal + self.n1(coadd), estimator.n0(1)[0]
+        if _is_cross(name):
+            # N0 is a quadratic in the noise power, whose terms are those with no, one and two noise legs.
+            neither = estimator.n0(0)[0]
+            one = (n0 - estimator.n0(-1)[0]) / 2
+            parts = np.array([sky + neither, one, n0 - neither - one])
+            square = (parts * (_scatter(self.experiment.weights(self.n_splits)) @ parts)).sum(0)
+        else:
+            square = (sky + n0) ** 2
+        modes = (2 * np.arange(self.lmax_phi + 1) + 1) * self.sky_fraction
+        return np.sqrt(np.where(known, 2 * square / modes, np.inf))
+
+    def signal_to_noise(self, name: str, lmin: int = 2, lmax: int | None = None) -> float:
+        """Of the amplitude of the spectrum, from the multipoles lmin to lmax."""
+        lmax = self.lmax_phi if lmax is None else lmax
+        if not 0 <= lmin <= lmax <= self.lmax_phi:
+            raise InputError(f"The range {lmin} to {lmax} is not within 0 to lmax_phi = {self.lmax_phi}.")
+        big_l = np.arange(self.lmax_phi + 1)
+        return float(np.linalg.norm((self.signal / self.error(name))[(big_l >= lmin) & (big_l <= lmax)]))
+
+    def _estimator(self, name: str, curl: bool = False) -> Quadratic:
+        name = _name(name)
+        if curl and name.startswith("map"):
+            raise InputError("Only the QE estimates the curl.")
+        if name not in self._estimators:
+            self._estimators[name] = self._delensing.steps(_is_cross(name))[-1]
+        return self._estimators[name]
+
+
+def _name(name: str) -> str:
+    return choose("estimator", name, ESTIMATORS)
+
+
+def _is_cross(name: str) -> bool:
+    return _name(name).endswith("-cross")
+
+
+def _scatter(weights: NDArray) -> NDArray:
+    """How products of the powers with no, one and two noise legs enter a cross-only spectrum's variance.
+
+    The spectrum is a quadratic form M in the pairs' maps. If they have the covariance S, its variance is
+    `2 tr(M S M S)` for each mode. For the co-add every entry would be 1.
+    """
+    splits = np.array(list(combinations(range(len(weights)), 2)))
+    members = np.eye(len(weights))[splits].sum(1)
+    pair = weights[splits].prod(1)
+    form = np.outer(pair, pair) * (members @ members.T == 0)
+    form /= form.sum()
+    covariances = np.ones_like(form), members / weights @ members.T / 4, np.diag(1 / pair) / 2
+    products = [form @ covariance for covariance in covariances]
+    return np.array([[np.vdot(a, b.T) for a in products] for b in products])
