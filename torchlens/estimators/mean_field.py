@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy.ndimage import uniform_filter1d
 from torch import Tensor
 
@@ -14,15 +15,16 @@ from torchlens.estimators.posterior import Posterior
 from torchlens.estimators.recipe import Recipe
 from torchlens.estimators.response import reciprocal
 from torchlens.estimators.split_algebra import Legs
+from torchlens.model.noise import IsotropicNoise
 from torchlens.model.random import Key
 from torchlens.model.simulation import Simulator
 from torchlens.sphere import almxfl, resize, spectrum
+from torchlens.sphere.pixels import Sampler
 
 # What the pixel filter may leave in a QE, in posterior standard deviations per mode.
-QE_ERROR = 1e-3
-# The same in one simulation of a mean field, whose own scatter is a thousand times that.
-SIMULATION_ERROR = 3e-3
-X = {"inner": "unlensed"}
+QE_ERROR = 5e-3
+# How many multipoles are averaged to tell a mean field from the scatter of its simulations.
+SMOOTHING = 9
 
 
 class Estimators:
@@ -34,21 +36,28 @@ class Estimators:
 
     def __init__(self, posterior: Posterior, sims: int, map_sims: int) -> None:
         self.posterior, self.sims, self.map_sims = posterior, sims, map_sims
-        noise = posterior.noise
-        self.anisotropic = noise.experiment.stripes is not None or not (
-            noise.coverage is None or noise.coverage.uniform
-        )
+        coverage, stripes = posterior.noise.coverage, posterior.noise.experiment.stripes
+        self.anisotropic = coverage is not None and (stripes is not None or not coverage.uniform)
         self._means: dict[tuple, Tensor] = {}
 
     def quadratic(self, legs: Legs, mean_field: bool | Tensor) -> tuple[Tensor, Tensor | None]:
         """The raw QE, gradient and curl, and the mean that has been taken from it."""
-        raw, mean = self.posterior.quadratic(legs, QE_ERROR), None
+        posterior = self.posterior
+        raw = posterior.quadratic(legs, QE_ERROR)
         if isinstance(mean_field, Tensor):
-            given = almxfl(resize(mean_field, self.posterior.lmax_phi), self.posterior.qe_response[0])
+            given = almxfl(resize(mean_field, posterior.lmax_phi), posterior.qe_response[0])
             mean = torch.stack([given, torch.zeros_like(given)])
         elif mean_field and self.anisotropic:
-            mean = self._gaussian_mean("lensed", legs.noise)
-        return (raw, None) if mean is None else (raw.sub_(mean), mean)
+            mean = self._mean(
+                ("QE", legs.noise),
+                self.sims,
+                lambda key: self._simulator.gaussian_sky(key, "lensed", self._simulator.lmax),
+                lambda estimators, simulated: estimators.posterior.quadratic(simulated, QE_ERROR),
+                posterior.qe_response,
+            )
+        else:
+            return raw, None
+        return raw.sub_(mean), mean
 
     def maximum(
         self, legs: Legs, recipe: Recipe, mean_field: bool | Tensor
@@ -57,70 +66,83 @@ class Estimators:
         phi, history = self._iterate(legs, recipe, mean_field)
         if mean_field is not True or not self.anisotropic or not self.map_sims:
             return phi, None, history
-
-        def one(key: Key) -> Tensor:
-            sky, truth = self._simulator.lensed_sky(key)
-            found = self._iterate(self._observed(sky, key, legs.noise), recipe, True)[0]
-            # The input averages to zero, and without it the mean scatters much less.
-            return found - self._seen(resize(truth, self.posterior.lmax_phi))
-
-        mean = self._mean(("MAP", legs.noise, recipe), self.map_sims, one)
+        mean = self._mean(
+            ("MAP", legs.noise, recipe),
+            self.map_sims,
+            lambda key: self._simulator.lensed_sky(key)[0],
+            lambda estimators, simulated: estimators._iterate(simulated, recipe, True)[0],
+            self.posterior.prior * self.posterior.qe_variance * self.posterior.qe_response[0],
+        )
         return phi - mean, mean, history
 
     def _iterate(
         self, legs: Legs, recipe: Recipe, mean_field: bool | Tensor
     ) -> tuple[Tensor, tuple[Iteration, ...]]:
+        """From the Wiener-filtered QE, whose mean field is also taken from every gradient."""
         raw, mean = self.quadratic(legs, mean_field)
-        if mean is not None and mean_field is True:
-            mean = self._gaussian_mean(X["inner"], legs.noise)
         start = almxfl(raw[0], self.posterior.qe_variance)
+        del raw
         return self.posterior.maximum(legs, start, None if mean is None else mean[0], recipe)
 
-    def _gaussian_mean(self, kind: str, noise: float) -> Tensor:
-        """The mean gradient at no deflection, of the filter with lensed or unlensed spectra."""
-        simulator = self._simulator
+    def _mean(
+        self,
+        name: tuple,
+        count: int,
+        draw: Callable[[Key], Tensor],
+        estimate: Callable[["Estimators", Legs], Tensor],
+        power: NDArray,
+    ) -> Tensor:
+        """The mean estimate, of roughly this power, over skies observed with `name[1]` times the noise.
 
-        def one(key: Key) -> Tensor:
-            legs = self._observed(simulator.gaussian_sky(key, kind, simulator.lmax), key, noise)
-            if kind == "lensed":
-                return self.posterior.quadratic(legs, SIMULATION_ERROR)
-            return self.posterior.gradient(legs, None, SIMULATION_ERROR)
-
-        return self._mean(("QE" if kind == "lensed" else "gradient", noise), self.sims, one)
-
-    def _mean(self, name: tuple, count: int, one: Callable[[Key], Tensor]) -> Tensor:
-        """The mean over simulations, Wiener-filtered against their own scatter so that it adds least noise."""
-        if name not in self._means:
-            total, power = torch.zeros(()), torch.zeros(())
-            with progress.task(f"Simulating the {name[0]} mean field", count, announce=True) as advance:
-                for index in range(count):
-                    found = one(("mean field", name[0], index))
-                    total, power = total + found, power + spectrum(found)
-                    advance(1, "")
-            mean = total / count
-            signal = spectrum(mean).cpu().numpy()
-            scatter = (power.cpu().numpy() / count - signal) / (count - 1)
-            excess = uniform_filter1d(signal * reciprocal(scatter), 9)
-            self._means[name] = almxfl(mean, np.maximum(1 - reciprocal(excess), 0))
+        Each is paired with the estimate from the same sky seen whole, which has no mean but, away from
+        the edges, much the same scatter. What scatter is left is Wiener-filtered out of the mean.
+        """
+        if name in self._means:
+            return self._means[name]
+        kind, share, noise, simulator = name[0], name[1], self.posterior.noise, self._simulator
+        whole, beam = self._whole_sky, noise.experiment.common_beam(simulator.lmax)
+        total, squares = torch.zeros(()), torch.zeros(())
+        with progress.task(f"Simulating the {kind}'s mean field", count, announce=True) as advance:
+            for index in range(count):
+                key = ("mean field", kind, index)
+                sky = draw(key)
+                found = estimate(
+                    self, Legs(noise.reduce(simulator.observe(sky, key, beam, share))[None], share)
+                )
+                plain = whole.posterior.noise.weigh(almxfl(resize(sky, noise.lmax), noise.transfer))
+                found -= self._cut(estimate(whole, Legs(plain, 0.0)), power)
+                total, squares = total + found, squares + spectrum(found)
+                advance(1, "")
+        mean = total / count
+        signal = spectrum(mean).cpu().numpy()
+        scatter = (squares.cpu().numpy() / count - signal) / (count - 1)
+        excess = uniform_filter1d(signal * reciprocal(scatter), SMOOTHING)
+        self._means[name] = almxfl(mean, 1 - 1 / np.maximum(excess, 1))
         return self._means[name]
 
-    def _observed(self, sky: Tensor, key: Key, noise: float) -> Legs:
-        model, simulator = self.posterior.noise, self._simulator
-        data = simulator.observe(sky, key, model.experiment.common_beam(simulator.lmax), noise)
-        return Legs(model.reduce(data)[None], noise)
-
-    def _seen(self, phi: Tensor) -> Tensor:
-        """Roughly what the MAP recovers of a potential: its Wiener-filtered convergence where the sky is seen."""
-        noise, lmax = self.posterior.noise, self.posterior.lmax_phi
-        sampler, ell = self._sampler, np.arange(lmax + 1.0)
-        kappa = almxfl(phi, ell * (ell + 1) * self.posterior.wiener_weight(False))[None]
-        masked = sampler.adjoint(sampler.synthesis(kappa) * noise.mask * noise.area)[0]
-        return almxfl(masked, reciprocal(ell * (ell + 1)) * (ell > 1))
+    def _cut(self, alm: Tensor, power: NDArray) -> Tensor:
+        """A full-sky estimate cut to the observed sky; whitened first, so that no L swamps another."""
+        noise, sampler, root = self.posterior.noise, self._sampler, np.sqrt(power)
+        seen = noise.mask > 0 if noise.experiment.pixel_filter else noise.mask**2
+        maps = sampler.synthesis(almxfl(alm, reciprocal(root))[..., None, :]).mul_(seen * noise.area)
+        return almxfl(sampler.adjoint(maps)[..., 0, :], root)
 
     @cached_property
-    def _sampler(self):
+    def _whole_sky(self) -> "Estimators":
+        """The estimators for the whole sky at the mean depth."""
+        posterior, noise = self.posterior, self.posterior.noise
+        curves = noise.power / noise.window**2
+        experiment = noise.experiment.replace(
+            **dict.fromkeys(("ivar", "mask", "filter", "stripes")),
+            **{"noise_curve_t": curves[0], "noise_curve_p": curves[-1], "knee_t": 0, "knee_p": 0},
+        )
+        even = IsotropicNoise(experiment, noise.engine, None)
+        return Estimators(Posterior(posterior.theory, even, posterior.settings), 0, 0)
+
+    @cached_property
+    def _sampler(self) -> Sampler:
         noise = self.posterior.noise
-        return noise.pixels.sampler(noise.engine, self.posterior.lmax_phi, False, noise.coverage.mask > 0)
+        return noise.experiment.sampler(noise.engine, noise.pixels, self.posterior.lmax_phi, window=False)
 
     @cached_property
     def _simulator(self) -> Simulator:

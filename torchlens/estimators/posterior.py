@@ -161,7 +161,8 @@ class Posterior:
         return wiener.solve(legs.data, lensing, error / math.sqrt(deflection * wiener.leverage / 2), start)
 
     def _gradient(self, legs: Legs, filtered: Filtered, lensing: Lensing) -> Tensor:
-        return lensing.gradient(legs.signed_(filtered.residual), filtered.sky, self.lmax_phi)
+        lag = None if filtered.lag is None else legs.signed_(filtered.lag)
+        return lensing.gradient(legs.signed_(filtered.residual), filtered.sky, self.lmax_phi, lag)
 
     def _response(self, filtered: str, weights: str) -> NDArray:
         components, lmax = self.noise.components, self.noise.lmax

@@ -13,7 +13,7 @@ PAPER_STEPS, MAX_STEPS = 5, 60
 # done better than the paper's steps can, when what is left is this share of the signal's amplitude.
 DISTANCE, SHARE = 0.06, 0.1
 # The error that the filter may leave in the gradient: at first, and as a share of the last gradient.
-FIRST_ERROR, ERROR_SHARE = 0.03, 0.1
+FIRST_ERROR, ERROR_SHARE = 0.1, 0.3
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ class Recipe:
         if self.steps is not None:
             if last.step == self.steps > 2 and last.gradient > first.gradient:
                 raise ConvergenceError(
-                    f"The iteration diverged: its gradient went from {first.gradient:.3g} to {last.gradient:.3g}."
+                    f"The iteration diverged: its gradient rose from {first.gradient:.3g} "
+                    f"to {last.gradient:.3g}."
                 )
             return last.step == self.steps
         if last.distance <= (self.tolerance or DISTANCE):

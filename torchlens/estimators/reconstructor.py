@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchlens import ESTIMATORS, progress
 from torchlens.errors import InputError, choose
-from torchlens.estimators.cost import Cost, memory_needed, seconds_needed
+from torchlens.estimators.cost import Cost, estimate_memory, reduction_memory, seconds_needed
 from torchlens.estimators.estimate import Estimate, Pairs
 from torchlens.estimators.mean_field import Estimators
 from torchlens.estimators.posterior import CONVERGED, Posterior, Settings
@@ -19,9 +19,9 @@ from torchlens.estimators.recipe import Recipe
 from torchlens.estimators.response import reciprocal
 from torchlens.estimators.split_algebra import Legs, checked_subset, legs, subsets
 from torchlens.model.beams import on_common_beam
-from torchlens.model.splits import Data, inspected
 from torchlens.model.experiment import Experiment
 from torchlens.model.noise import noise_model
+from torchlens.model.splits import Data, inspected
 from torchlens.model.theory import Theory
 from torchlens.sphere import almxfl, get_engine, lmax_of
 from torchlens.sphere.memory import require_memory
@@ -79,14 +79,14 @@ class Reconstructor:
         self._last: tuple[Pixels | None, NDArray | None, Estimators] | None = None
 
     def prepare(self, splits: Splits) -> Prepared:
-        """Check the splits and reduce them to alm. Passing the result instead of them saves doing so again."""
+        """Check the splits and reduce them to alm. Every method takes the result in place of them."""
         if isinstance(splits, Prepared):
             if splits.estimators.posterior.settings is not self.settings:
                 raise InputError("These splits were prepared by another Reconstructor.")
             return splits
         items, pixels, bad = inspected(splits, self.experiment)
         self.experiment.weights(len(items))
-        self._require_memory(pixels, len(items), 1, None)
+        self._require_memory(reduction_memory(self.engine, self.experiment, pixels, len(items)))
         estimators = self._estimators(pixels, bad)
         posterior = estimators.posterior
         weighted = []
@@ -157,7 +157,7 @@ class Reconstructor:
     def pairs(
         self, splits: Splits, estimator: str = "map", *, partitions: int | None = None, **options: Any
     ) -> Pairs:
-        """The cross-only `qe` or `map` of every pair of splits, or of the halves of some balanced partitions."""
+        """The cross-only `qe` or `map` of every pair of splits, or of the halves of balanced partitions."""
         name = choose("estimator", estimator, ESTIMATORS).removesuffix("-cross") + "-cross"
         data = self.prepare(splits)
         chosen, estimates = subsets(data.n_splits, partitions) or [(0,)], {}
@@ -186,8 +186,9 @@ class Reconstructor:
         names = [choose("estimator", name, ESTIMATORS) for name in estimators]
         count = data.n_splits if any("cross" in name for name in names) else 1
         grid = Recipe.named("fast").oversampling if any("map" in name for name in names) else None
-        memory = memory_needed(
-            self.engine, self.experiment, self.settings, data.noise.pixels, data.n_splits, count, grid
+        memory = max(
+            reduction_memory(self.engine, self.experiment, data.noise.pixels, data.n_splits),
+            estimate_memory(self.engine, self.experiment, self.settings, count, grid) + data.weighted.nbytes,
         )
         return Cost(memory, seconds_needed(data.estimators, data.n_splits, names, pairs))
 
@@ -196,7 +197,8 @@ class Reconstructor:
     ) -> tuple[Estimators, Legs]:
         data = self.prepare(splits)
         indices = checked_subset(subset, data.n_splits)
-        self._require_memory(data.noise.pixels, 0, len(indices) if cross else 1, grid)
+        count = len(indices) if cross else 1
+        self._require_memory(estimate_memory(self.engine, self.experiment, self.settings, count, grid))
         return data.estimators, legs(data.weighted, data.weights, indices, cross)
 
     def _estimators(self, pixels: Pixels | None, bad: NDArray | None) -> Estimators:
@@ -218,8 +220,7 @@ class Reconstructor:
     def _given(self, mean_field: MeanField) -> bool | Tensor:
         return mean_field if isinstance(mean_field, bool) else self._potential(mean_field, "mean_field")
 
-    def _require_memory(self, pixels: Pixels | None, n_splits: int, n_legs: int, grid: float | None) -> None:
-        needed = memory_needed(self.engine, self.experiment, self.settings, pixels, n_splits, n_legs, grid)
+    def _require_memory(self, needed: int) -> None:
         remedy = "Lower lmax, use fewer splits or single precision, or run on a larger machine."
         require_memory(needed, self.engine.device, "This reconstruction", remedy)
 

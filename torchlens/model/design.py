@@ -31,6 +31,9 @@ class Design:
         self.free = np.rint(self.nuisance.mT @ self.precision @ self.nuisance)
         self.prior = np.eye(self.sky.shape[2]) - self.free
         self.level = diagonal(noise.level, lmax)
+        # From a residual in z to one in the unlensed sky, C^-1 sky, except where that is far below the noise.
+        inverse = diagonal(noise.inverse_power, lmax)
+        self.unwhiten = np.linalg.solve(inverse @ spectra + 1e-3 * np.eye(len(lmin)), inverse @ self.sky)
 
     @property
     def undeflected(self) -> NDArray:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from torchlens.errors import InputError, choose
 from torchlens.model.coverage import Coverage
 from torchlens.model.theory import Theory, shrink_factor
-from torchlens.sphere.pixels import Pixels
+from torchlens.sphere import Engine
+from torchlens.sphere.pixels import Pixels, Sampler
 
 ARCMIN = np.pi / 180 / 60
 COMPONENTS = {"T": "t", "P": "eb", "TP": "teb"}
@@ -157,6 +158,12 @@ class Experiment:
             windows[:, 2:] = [pixels.window(lmax, 2 * (c != "t"))[2:] for c in self.components]
         return windows
 
+    def sampler(self, engine: Engine, pixels: Pixels | None, lmax: int, window: bool = True) -> Sampler:
+        """Synthesis on the observed rings, through the pixel window if the maps have one and `window`."""
+        assert pixels is not None
+        keep = None if self.coverage is None else self.coverage.mask > 0
+        return pixels.sampler(engine, lmax, window and self.require_pixel_window(), keep)
+
     def require_room(self, pixels: Pixels | None) -> None:
         """Refuse pixels that cannot carry this experiment."""
         if pixels is None:
@@ -240,8 +247,9 @@ class Experiment:
                 if not isinstance(value, int | np.integer) or value < 2:
                     raise InputError(f"{name} must be a whole number of at least 2, not {value!r}.")
                 self._set(name, int(value))
-            elif name.startswith(("knee", "slope")) or name in ("noise_t", "noise_p", "beam_fwhm"):
-                if not isinstance(value, int | float | np.number) or not 0 <= float(value) < np.inf:
+            elif name.startswith(("knee", "slope", "beam_fwhm")) or name in ("noise_t", "noise_p"):
+                number = isinstance(value, int | float | np.number)
+                if not number or not 0 <= float(value) < np.inf:
                     raise InputError(f"{name} must be a finite number that is not negative, not {value!r}.")
         for component in self.components:
             low, high = self.limits(component)

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchlens.sphere import Engine, Grid, n_alm, resize
+from torchlens.sphere import Engine, Grid, almxfl, lmax_of, n_alm, resize
 from torchlens.sphere.alm import expand
 
 
@@ -49,7 +49,7 @@ def factor(covariance: NDArray) -> NDArray:
 
 
 def multiply(matrix: NDArray, alm: Tensor, out: Tensor | None = None) -> Tensor:
-    """Apply a matrix at each l, `(lmax + 1, rows, components)`; the result, or sum with `out`, has its lmax."""
+    """Apply a matrix at each l, `(lmax + 1, rows, components)`, up to its lmax; add to `out` if given."""
     lmax = len(matrix) - 1
     if out is None:
         out = alm.new_zeros(len(alm), matrix.shape[1], n_alm(lmax))
@@ -89,21 +89,37 @@ class Lensing:
         phi = None if self.phi is None else -self.phi
         return Lensing(self.engine, self.components, lmax, self.unlensed.lmax, self.lmax_grid, phi)
 
-    def gradient(self, residual: Tensor, sky: Tensor, lmax: int) -> Tensor:
+    def gradient(self, residual: Tensor, sky: Tensor, lmax: int, lag: Tensor | None = None) -> Tensor:
         """The derivative of `sum <residual, D sky>` in the potential and its curl: `(2, n_alm)`.
 
         It is exact up to terms of relative size deflection^2 and deflection / l.
+
+        A rigid shift of the sky changes no likelihood, so the gradient vanishes faster towards L = 0
+        than that of an unconverged filter, whose error would swamp it there. Taking out the filter's
+        `lag`, on the unlensed sky, restores that symmetry.
         """
-        total = None
+        if lag is not None and self.phi is None:
+            residual, lag = residual - resize(lag, self.lensed.lmax), None
+        total, area = None, None if lag is None else self._source_area()
         for batch in self._batches(len(sky)):
             for spin, part in spin_fields(self.components):
                 maps = self.lensed.synthesis(residual[batch, part], spin)
+                if lag is not None and area is not None:
+                    maps.addcmul_(self.unlensed.synthesis(lag[batch, part], spin), area, value=-1)
                 force = self.unlensed.gradient(sky[batch, part], maps, spin)
                 total = force if total is None else total.add_(force)
                 del maps, force
         assert total is not None
         alm, ell = self.engine.rings(self.grid, lmax).adjoint(total, 1), np.arange(lmax + 1.0)
         return alm.mul_(expand(np.sqrt(ell * (ell + 1)), alm))
+
+    def _source_area(self) -> Tensor:
+        """The area that each pixel covers on the unlensed sky: its own times 1 - 2 kappa."""
+        assert self.phi is not None
+        ell = np.arange(lmax_of(self.phi) + 1.0)
+        jacobian = almxfl(self.phi, -ell * (ell + 1))[None]
+        jacobian[0, 0] = np.sqrt(4 * np.pi)
+        return self.engine.rings(self.grid, len(ell) - 1, weighted=True).synthesis(jacobian)
 
     def _through(self, to_map: Callable, to_alm: Callable, alm: Tensor, lmax: int) -> Tensor:
         if self.phi is None:

@@ -57,13 +57,11 @@ class Noise(ABC):
 
     @abstractmethod
     def expected_power(self, sky: NDArray, noise: float) -> NDArray:
-        """Roughly, the power after `reduce` of a sky with this power plus `noise` times the co-add's noise."""
+        """Roughly, the power after `reduce` of a sky with this power and `noise` times the co-add's."""
 
     @cached_property
     def sampler(self) -> Sampler:
-        assert self.pixels is not None
-        keep = None if self.coverage is None else self.coverage.mask > 0
-        return self.pixels.sampler(self.engine, self.lmax, self.experiment.require_pixel_window(), keep)
+        return self.experiment.sampler(self.engine, self.pixels, self.lmax)
 
     @cached_property
     def mask(self) -> Tensor:
@@ -126,7 +124,7 @@ class IsotropicNoise(Noise):
         if self.pixels is None:
             alm = resize(self.engine.tensor(split, complex=True), self.lmax)[None]
             alm = self.weigh(alm)
-            alm[..., : self.lmax + 1].imag = 0
+            alm[..., : self.lmax + 1].imag.zero_()
             return alm[0]
         maps = self.cleaned(split)
         if self.coverage is not None:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchlens.model.design import Design
-from torchlens.model.fields import Lensing, multiply, padded, power
+from torchlens.model.fields import Lensing, multiply, power
 from torchlens.model.noise import Noise, PixelNoise
 from torchlens.sphere import Transform, almxfl, resize, spectrum
 from torchlens.sphere.wigner import Angles

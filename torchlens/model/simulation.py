@@ -1,5 +1,6 @@
 """Simulated skies, and their splits."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -84,9 +85,7 @@ class Simulator:
 
     @cached_property
     def _sampler(self) -> Sampler:
-        assert self.pixels is not None
-        keep = None if self.coverage is None else self.coverage.mask > 0
-        return self.pixels.sampler(self.engine, self.lmax, self.experiment.require_pixel_window(), keep)
+        return self.experiment.sampler(self.engine, self.pixels, self.lmax)
 
     @cached_property
     def _pixel_scatter(self) -> Tensor:
@@ -121,7 +120,7 @@ def simulate(
         theory.require(kind, experiment.lmax_sky, "a simulation")
     experiment.require_room(pixels)
     lmax, count = experiment.lmax_sky, len(experiment.components)
-    size = experiment.lmax**2 if pixels is None else np.prod(pixels.shape)
+    size = experiment.lmax**2 if pixels is None else math.prod(pixels.shape)
     needed = chosen.workspace(chosen.lensing_grid(int(OVERSAMPLING * lmax)), lmax)
     needed += count * ((n_splits + 2) * size + 6 * lmax**2) * chosen.real.itemsize
     require_memory(needed, chosen.device, "This simulation", "Lower lmax or n_splits.")

@@ -123,8 +123,8 @@ class Data:
                 low, middle, high = np.percentile(ratios, [10, 50, 90])
                 if high < 1e-4 or low > 1e3:
                     raise InputError(
-                        f"Split {index} has {middle:.2g} times the {component.upper()} power of the theory plus "
-                        "noise. Maps must be in uK: check the units, the beam and the noise level."
+                        f"Split {index} has {middle:.2g} times the {component.upper()} power of the "
+                        "theory plus noise. Maps must be in uK: check the units, the beam and the noise level."
                     )
             if "e" in noise.components:
                 clear = noise.used[-2:].all(0) & (expected[-2] > 10 * expected[-1])

@@ -25,6 +25,8 @@ from torchlens.solvers.cg import System, conjugate_gradients
 from torchlens.sphere import dot
 
 MAX_STEPS = 5000
+# The pixel filter's errors gather at the mask's edges, where their power is this much above the mean.
+AT_EDGES = 10
 
 
 @dataclass
@@ -33,6 +35,8 @@ class Filtered:
     residual: Tensor  # r, the inverse-variance-filtered data
     state: Tensor | None  # from which a solve at a nearby deflection can start
     steps: list[int]
+    # D^+ r - C^-1 x, which an exact solution would not have. Data-space solutions never do.
+    lag: Tensor | None = None
 
 
 def isotropic_filter(spectra: NDArray, inverse_noise: NDArray) -> NDArray:
@@ -61,7 +65,7 @@ class WienerFilter:
         errors = np.diagonal(self.lensed_filter, 0, 1, 2).T if self.in_data_space else noise.inverse_power
         self.leverage = sum(
             slopes[part].sum() * errors[part].max() for _, part in spin_fields(noise.components)
-        )
+        ) * (1 if isinstance(noise, IsotropicNoise) else AT_EDGES)
 
     def solve(
         self, data: Tensor, lensing: Lensing, tolerance: float, start: Tensor | None = None
@@ -114,7 +118,8 @@ class SkySystem(Whitened):
             self, value, image, self.backward(value, image).neg_(), tolerance, MAX_STEPS
         )
         residual = multiply(diagonal(-self.noise.transfer), image)
-        return Filtered(multiply(self.design.sky, value), residual, value, found.steps)
+        lag = multiply(self.design.unwhiten, found.residual)
+        return Filtered(multiply(self.design.sky, value), residual, value, found.steps, lag)
 
     def observed(self, z: Tensor) -> Tensor:
         """G z."""

@@ -34,6 +34,7 @@ class System(ABC):
 class Solution:
     value: Tensor
     image: Tensor
+    residual: Tensor
     steps: list[int]
 
 
@@ -49,6 +50,7 @@ def conjugate_gradients(
     limit = torch.as_tensor(tolerance, dtype=torch.float64).cpu().expand(count)
     steps = [0] * count
     active = list(range(count))
+    left = residual
     direction, previous = None, torch.ones(count, dtype=torch.float64, device=value.device)
     for step in range(max_steps + 1):
         search = system.precondition(residual)
@@ -57,8 +59,10 @@ def conjugate_gradients(
         if not error.isfinite().all():
             raise ConvergenceError("Conjugate gradients diverged. Try precision='double'.")
         going = (error > limit[active]).nonzero().flatten().tolist()
+        if len(going) < len(active) and residual is not left:
+            left[active] = residual
         if not going:
-            return Solution(value, image, steps)
+            return Solution(value, image, left, steps)
         if step == max_steps:
             break
         if len(going) < len(active):

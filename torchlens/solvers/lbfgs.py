@@ -32,7 +32,7 @@ class InverseHessian:
         self.pairs: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=MEMORY)
 
     def update(self, step: Tensor, fall: Tensor) -> float:
-        """Learn from the fall of the gradient over a step, unless the curvature (returned) is not positive."""
+        """Learn from the gradient's fall over a step, if the curvature, which is returned, is positive."""
         curvature = self.dot(step, fall)
         if curvature > 0:
             self.pairs.append((step, fall, curvature))
@@ -79,5 +79,5 @@ def ascend(
         share = 1.0
         if secant and curvature > 0:
             share = min(max(dot(step, uphill) / curvature, SECANT[0]), SECANT[1])
-            length = min(length * share, 1.0)
+            length = float(min(length * share, 1.0))
         point, uphill = point.add(step, alpha=share), uphill.sub(fall, alpha=share)

@@ -66,7 +66,7 @@ class Engine(ABC):
             if array.dtype.kind not in "biufc":
                 raise InputError(f"Expected an array of numbers, not of {array.dtype}.")
             # torch takes neither FITS byte order, nor negative strides, nor read-only memory.
-            values = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CW"))
+            values = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
         if values.is_complex() and not complex:
             raise InputError("Maps must be real.")
         return values.detach().to(self.device, self.complex if complex else self.real).resolve_conj()
