@@ -124,7 +124,7 @@ class Data:
                 if high < 1e-4 or low > 1e3:
                     raise InputError(
                         f"Split {index} has {middle:.2g} times the {component.upper()} power of the "
-                        "theory plus noise. Maps must be in uK: check the units, the beam and the noise level."
+                        "theory plus noise. Maps must be in uK: check the units, the beam and the noise."
                     )
             if "e" in noise.components:
                 clear = noise.used[-2:].all(0) & (expected[-2] > 10 * expected[-1])
