@@ -93,7 +93,7 @@ class Posterior:
     def quadratic(self, legs: Legs, error: float) -> Tensor:
         """The raw QE, gradient and curl: the gradient at no deflection, with lensed spectra."""
         lensing = self.lensing(self.qe_filter, None)
-        filtered = self._filtered(self.qe_filter, legs, lensing, error)
+        filtered = self.filtered(self.qe_filter, legs, lensing, error)
         if self.settings.gradient_spectra:
             weights = self.theory.matrix("gradient", self.noise.components, self.noise.lmax)
             filtered.sky = multiply(weights @ power(self.qe_filter.spectra, -1), filtered.sky)
@@ -102,7 +102,7 @@ class Posterior:
     def gradient(self, legs: Legs, phi: Tensor | None, error: float) -> Tensor:
         """Of the quadratic term of ln L, in the potential and its curl."""
         lensing = self.lensing(self.map_filter, phi)
-        return self._gradient(legs, self._filtered(self.map_filter, legs, lensing, error), lensing)
+        return self._gradient(legs, self.filtered(self.map_filter, legs, lensing, error), lensing)
 
     def maximum(
         self, legs: Legs, start: Tensor, mean_field: Tensor | None, recipe: Recipe
@@ -118,7 +118,7 @@ class Posterior:
             nonlocal state, cg_steps
             lensing = self.lensing(self.map_filter, almxfl(point, sigma), recipe.oversampling)
             error = recipe.gradient_error(history[-1] if history else None)
-            filtered = self._filtered(self.map_filter, legs, lensing, error, state)
+            filtered = self.filtered(self.map_filter, legs, lensing, error, state)
             state, cg_steps = filtered.state, tuple(filtered.steps)
             gradient = self._gradient(legs, filtered, lensing)[0]
             if mean_field is not None:
@@ -152,7 +152,7 @@ class Posterior:
         )
         return math.sqrt(means.max() / self.noise.sky_fraction)
 
-    def _filtered(
+    def filtered(
         self, wiener: WienerFilter, legs: Legs, lensing: Lensing, error: float, start: Tensor | None = None
     ) -> Filtered:
         """Filter until the gradient is off by about `error` posterior standard deviations per mode."""

@@ -198,7 +198,8 @@ class Reconstructor:
         data = self.prepare(splits)
         indices = checked_subset(subset, data.n_splits)
         count = len(indices) if cross else 1
-        self._require_memory(estimate_memory(self.engine, self.experiment, self.settings, count, grid))
+        needed = estimate_memory(self.engine, self.experiment, self.settings, count, grid)
+        self._require_memory(needed - self.engine.kept_bytes())
         return data.estimators, legs(data.weighted, data.weights, indices, cross)
 
     def _estimators(self, pixels: Pixels | None, bad: NDArray | None) -> Estimators:

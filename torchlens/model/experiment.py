@@ -13,7 +13,7 @@ from torchlens.errors import InputError, choose
 from torchlens.model.coverage import Coverage
 from torchlens.model.theory import Theory, shrink_factor
 from torchlens.sphere import Engine
-from torchlens.sphere.pixels import Pixels, Sampler
+from torchlens.sphere.pixels import Car, Pixels, Sampler
 
 ARCMIN = np.pi / 180 / 60
 COMPONENTS = {"T": "t", "P": "eb", "TP": "teb"}
@@ -78,6 +78,8 @@ class Experiment:
             self._set("filter", choose("filter", self.filter, ("pixel", "isotropic")))
         if self.coverage is None and (self.filter == "pixel" or self.stripes is not None):
             raise InputError("filter = 'pixel' and stripes need an ivar or a mask.")
+        if self.stripes is not None and not isinstance(self.pixels, Car):
+            raise InputError(f"Stripes can be removed only from CAR maps, not from {self.pixels}.")
         used = self.ranges(self.lmax)
         for name, curve in (("beam", self.beams(self.lmax).min(0)), ("noise", self.noise_power(self.lmax))):
             bad = used & ~(curve > 0)

@@ -25,6 +25,8 @@ Term = Callable[[Tensor, Tensor], None]
 SIGNAL_DOMINATED, WIDTH_RATIO = 3.0, 1.7
 # The share of a field's lensing that is left after deflecting it back by minus the deflection, in power.
 SECOND_ORDER = 0.01
+# Deflecting back is worth its transforms when lensing makes a mode's chi^2 this many times its prior's.
+WORTH_REVERSING = 3.0
 
 
 class Preconditioner:
@@ -76,7 +78,7 @@ class Preconditioner:
                 total = np.diag(np.tensordot(spread, weight[big_l], 1))
                 return (ell * (ell + 1))[:, None] * (total @ sky**2)
 
-            if (misfit(seen) > 3 * energy).any():
+            if (misfit(seen) > WORTH_REVERSING * energy).any():
                 reverse = lensing.reversed(lmax)
             energy = energy + misfit(seen if reverse is None else unabsorbed + SECOND_ORDER * seen)
         scale = power(energy[:, :, None] * np.eye(energy.shape[1]), -0.5)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchlens.errors import InputError
+from torchlens.errors import InputError, SplitError
 from torchlens.model.coverage import BAD
 from torchlens.model.experiment import ARCMIN, Experiment
 from torchlens.model.fields import spin_fields
@@ -52,9 +52,11 @@ def inspected(splits: Any, experiment: Experiment) -> tuple[Sequence, Pixels | N
         for plane in item:
             bad |= _bad(plane)
         if experiment.coverage is None and bad.any():
-            raise InputError(
-                f"Split {index} has {bad.sum()} pixels that are NaN, infinite or UNSEEN. Give the "
-                "experiment a mask or an ivar, so that they can have zero weight."
+            raise SplitError(
+                "bad pixels",
+                (index,),
+                f"Split {index} has {bad.sum()} pixels that are NaN, infinite or UNSEEN.",
+                "Give the experiment a mask or an ivar, so that they can have zero weight.",
             )
     if experiment.coverage is not None:
         bad &= experiment.coverage.mask > 0
@@ -122,17 +124,23 @@ class Data:
                 ratios = measured[row, noise.used[row]] / expected[row, noise.used[row]]
                 low, middle, high = np.percentile(ratios, [10, 50, 90])
                 if high < 1e-4 or low > 1e3:
-                    raise InputError(
+                    raise SplitError(
+                        "units",
+                        (index,),
                         f"Split {index} has {middle:.2g} times the {component.upper()} power of the "
-                        "theory plus noise. Maps must be in uK: check the units, the beam and the noise."
+                        "theory plus noise.",
+                        "Maps must be in uK: check the units, the beam and the noise.",
                     )
             if "e" in noise.components:
                 clear = noise.used[-2:].all(0) & (expected[-2] > 10 * expected[-1])
                 e, b = (measured[-2:, clear] / expected[-2, clear]).sum(1)
                 if clear.sum() > 8 and e > 0.2 * clear.sum() and b > 0.6 * e:
-                    raise InputError(
-                        f"Split {index} has about as much B power as E. Either the sign of U is wrong "
-                        "(polarization must be COSMO, not IAU) or the noise is far above the stated level."
+                    raise SplitError(
+                        "polarization",
+                        (index,),
+                        f"Split {index} has about as much B power as E.",
+                        "Either the sign of U is wrong (polarization must be COSMO, not IAU) or the noise "
+                        "is far above the stated level.",
                     )
 
     def check_independence(self) -> None:
@@ -147,15 +155,20 @@ class Data:
         for i, j in combinations(range(self.n_splits), 2):
             apart[i, j] = apart[j, i] = size(splits[i] - splits[j])
             if apart[i, j] <= floor:
-                raise InputError(
-                    f"Splits {i} and {j} are the same map, but each needs noise of its own. "
-                    "For data without noise, pass one split and cross=False."
+                raise SplitError(
+                    "shared noise",
+                    (i, j),
+                    f"Splits {i} and {j} are the same map, but each needs noise of its own.",
+                    "For data without noise, pass one split and cross=False.",
                 )
         for i, j, k in permutations(range(self.n_splits), 3):
             if apart[i, j] + apart[i, k] - apart[j, k] < 0.02 * apart[j, k]:  # twice the noise of i alone
-                raise InputError(
+                raise SplitError(
+                    "shared noise",
+                    (i,),
                     f"Split {i} has no noise of its own: it looks like a co-add that includes splits {j} "
-                    f"and {k}. Give only the independent splits."
+                    f"and {k}.",
+                    "Give only the independent splits.",
                 )
 
     @cached_property

@@ -1,0 +1,153 @@
+"""Measurements of the pixel filter that take too long for the tests.
+
+python scripts/validate_masked.py correlation     # the MAP on 40% of a small sky, beside the full sky's
+python scripts/validate_masked.py preconditioner  # time to equal error, beside a diagonal preconditioner
+python scripts/validate_masked.py band            # an ACT-like CAR band at lmax 3000
+"""
+
+import argparse
+import contextlib
+from functools import partial
+from unittest.mock import patch
+
+import healpy as hp
+import numpy as np
+from measure import hardware, header, measured, row
+from pixell import enmap
+
+import torchlens as tl
+from torchlens.estimators.mean_field import QE_ERROR
+from torchlens.estimators.split_algebra import legs
+from torchlens.model import preconditioner as terms
+from torchlens.sphere import almxfl, spectrum
+
+
+def small(preset, k):
+    return tl.Theory.planck2018().shrunk(k), tl.Experiment.preset(preset, pixel_window=True).shrunk(k)
+
+
+def height(pixels, theta0, phi0):
+    """The cosine of each pixel's angle from a direction."""
+    theta, phi = pixels.angles()
+    return np.cos(theta) * np.cos(theta0) + np.sin(theta) * np.sin(theta0) * np.cos(phi - phi0)
+
+
+def act_like(experiment):
+    """Declinations -60 to 20 in pixels of 2', less the Galaxy and 5' holes, four times deeper in places."""
+    k = experiment.shrink
+    pixels = tl.Car(*enmap.band_geometry(np.radians([-60, 20]), res=np.radians(2 * k / 60), variant="fejer1"))
+    theta, phi = pixels.angles()
+    mask = np.abs(height(pixels, np.radians(62.9), np.radians(192.9))) > np.sin(np.radians(12))
+    y, x = np.mgrid[-2:3, -2:3]
+    for j, i in np.random.default_rng(0).integers(3, np.subtract(pixels.shape, 3), (20000 // k**2, 2)):
+        mask[j - 2 : j + 3, i - 2 : i + 3] &= np.hypot(y, x) > 2.5
+    depth = (1 + 0.6 * np.sin(3 * phi) * np.cos(5 * theta)) * pixels.area / experiment.white_power()[0]
+    return experiment.replace(mask=pixels.wrap(mask), ivar=pixels.wrap(depth))
+
+
+def ragged(experiment):
+    """Half of a HEALPix sky, in islands with winding shores, at a scanning satellite's depth."""
+    pixels, ell = tl.Healpix(128), np.arange(31)
+    alm = [1, 1j] @ np.random.default_rng(0).normal(size=(2, hp.Alm.getsize(30)))
+    mask = hp.alm2map(hp.almxfl(alm, (ell > 1) / (1.0 + ell) ** 2), pixels.nside) > 0
+    return experiment.replace(mask=mask, ivar=tl.scan_ivar(experiment, pixels))
+
+
+def correlation(args):
+    header("Case", "Seed", "Steps", "Masked", "Full sky", "Ratio")
+    pixels = tl.Healpix(128)
+    for preset, k in (("s4-p", 20), ("act-t", 15)):
+        theory, experiment = small(preset, k)
+        angle, ell = np.arccos(height(pixels, 0.9, 0.0)), np.arange(experiment.lmax + 1.0)
+        edge = np.arccos(1 - 2 * 0.4)
+        inner = angle < edge - np.radians(0.5 * k)  # half a degree of the real sky
+        recs = [tl.Reconstructor(theory, one) for one in (experiment.replace(mask=angle < edge), experiment)]
+        for seed in range(args.skies):
+            sky = tl.simulate(theory, experiment.replace(mask=np.ones(pixels.shape)), 4, seed)
+            found = [rec.iterative(sky.splits) for rec in recs]
+            potentials = (sky.phi, *(one.phi_wiener for one in found))
+            maps = [hp.alm2map(almxfl(phi, ell * (ell + 1)).cpu().numpy(), 128)[inner] for phi in potentials]
+            masked, whole = np.corrcoef(maps)[0, 1:]
+            row(f"{preset}, shrink {k}", seed, len(found[0].history), masked, whole, masked / whole)
+
+
+class Filtering:
+    """One sky's Wiener filter, at its true deflection or at none."""
+
+    def __init__(self, theory, experiment, sky, deflected, precision="single"):
+        data = tl.Reconstructor(theory, experiment, precision=precision).prepare(sky.splits)
+        self.posterior, self.legs = data.estimators.posterior, legs(data.weighted, data.weights, (0,), False)
+        self.wiener = self.posterior.map_filter if deflected else self.posterior.qe_filter
+        phi = data.noise.engine.tensor(sky.phi, complex=True) if deflected else None
+        self.lensing = self.posterior.lensing(self.wiener, phi, 1.2)
+
+    def solve(self, error):
+        return self.posterior.filtered(self.wiener, self.legs, self.lensing, error)
+
+    def gradient(self, found):
+        return self.lensing.gradient(found.residual, found.sky, self.posterior.lmax_phi, found.lag)[0]
+
+    def until(self, exact, target):
+        """Steps and seconds, set-up included, of the loosest solve whose gradient is that close to `exact`."""
+        curvature = self.posterior.curvature[2:] * self.posterior.noise.sky_fraction
+        for error in 16 * target / 1.5 ** np.arange(30):
+            vars(self.wiener).pop("preconditioner", None)
+            found, seconds, _ = measured(partial(self.solve, error), self.lensing.engine.device)
+            squares = spectrum(self.gradient(found) - exact).cpu().numpy()[2:] / curvature
+            if np.average(squares, weights=np.arange(squares.size) + 2.5) < target**2:
+                return found.steps[0], seconds
+        raise SystemExit("The gradient does not converge.")
+
+
+@contextlib.contextmanager
+def diagonal():
+    with patch.object(terms, "_blobs", lambda *_: None), patch.object(terms, "WORTH_REVERSING", np.inf):
+        yield
+
+
+def preconditioner(args):
+    header("Case", "Mask", "Deflected", "Steps", "Seconds", "Diagonal: steps", "Seconds", "Ratio")
+    for preset, k in (("s4-p", 20), ("act-t", 20)):
+        for survey in (act_like, ragged):
+            theory, experiment = small(preset, k)
+            experiment = survey(experiment)
+            sky = tl.simulate(theory, experiment, 1)
+            for deflected in (False, True):
+                filtering = Filtering(theory, experiment, sky, deflected)
+                exact = filtering.gradient(filtering.solve(args.error / 100))
+                ours = filtering.until(exact, args.error)
+                with diagonal():
+                    theirs = filtering.until(exact, args.error)
+                row(f"{preset}, shrink {k}", survey.__name__, deflected, *ours, *theirs, theirs[1] / ours[1])
+
+
+def band(args):
+    theory, experiment = small("act-t", args.shrink)
+    experiment = act_like(experiment)
+    print(f"{experiment.pixels}; sky fraction {experiment.coverage.sky_fraction:.2f}")
+    header("Work", "Steps", "Seconds", "Peak GiB")
+    device = tl.sphere.get_engine().device
+    sky, *cost = measured(partial(tl.simulate, theory, experiment, 1), device)
+    row("Simulating a map", "", *cost)
+    for name, deflected, error in (("QE's filter", False, QE_ERROR), ("MAP's filter, from zero", True, 0.1)):
+        filtering, *cost = measured(partial(Filtering, theory, experiment, sky, deflected), device)
+        row("Set-up", "", *cost)
+        found, *cost = measured(partial(filtering.solve, error), device)
+        row(name, found.steps[0], *cost)
+        del filtering, found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parts = {part.__name__: part for part in (correlation, preconditioner, band)}
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--skies", type=int, default=3)
+    parser.add_argument("--error", type=float, default=0.002, help="of the gradient, in standard deviations")
+    parser.add_argument("--shrink", type=int, default=1, help="of the band")
+    args = parser.parse_args()
+    print(hardware())
+    parts[args.part](args)
+
+
+if __name__ == "__main__":
+    main()
