@@ -1,5 +1,7 @@
 """The triton engine against ducc0 in double precision: on the card if there is one, else interpreted."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -223,6 +225,12 @@ def test_a_wrong_kernel_fails_the_first_use(monkeypatch):
     spectrum = points.Window.spectrum
     monkeypatch.setattr(points.Window, "spectrum", lambda *arguments: 1.001 * spectrum(*arguments))
     with pytest.raises(ResourceError, match="differs from ducc0"):
+        module.TritonEngine(DEVICE, "single")
+
+
+def test_a_machine_without_a_compiler_gets_a_remedy(monkeypatch):
+    monkeypatch.setattr(points, "launch", Mock(side_effect=RuntimeError("Failed to find C compiler.")))
+    with pytest.raises(ResourceError, match=r"Failed to find C compiler.*set CC"):
         module.TritonEngine(DEVICE, "single")
 
 

@@ -33,6 +33,11 @@ def _existing(name: str | torch.device) -> torch.device:
         return torch.zeros(1, device=name).add(1).device
     except (RuntimeError, AssertionError, ImportError) as error:
         cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        if str(name) in cards or (cards and str(name) == "cuda"):  # busy, full, or unknown to this torch
+            cause = str(error).partition("\n")[0]
+            raise ResourceError(
+                f"The card {str(name)!r} cannot be used ({cause}). Try device='cpu'."
+            ) from error
         raise ResourceError(
             f"There is no device {str(name)!r}. This machine has: {', '.join(['cpu', *cards])}."
         ) from error
