@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Literal
 
 
 class TorchlensError(Exception):
@@ -10,6 +11,23 @@ class TorchlensError(Exception):
 
 class InputError(TorchlensError, ValueError):
     """An argument, file or setting is wrong or ambiguous."""
+
+
+class SplitError(InputError):
+    """A fault of the splits with these indices. A caller that knows their files can give its own remedy."""
+
+    def __init__(
+        self,
+        cause: Literal["bad pixels", "units", "polarization", "shared noise"],
+        splits: tuple[int, ...],
+        finding: str,
+        remedy: str,
+    ) -> None:
+        super().__init__(cause, splits, finding, remedy)
+        self.cause, self.splits, self.finding, self.remedy = cause, splits, finding, remedy
+
+    def __str__(self) -> str:
+        return f"{self.finding} {self.remedy}"
 
 
 class ResourceError(TorchlensError, RuntimeError):

@@ -79,3 +79,15 @@ def test_the_pixel_window_comes_from_the_header_or_the_config(tmp_path, header, 
 def test_files_that_contradict_the_config(tmp_path, kind, header, experiment, words):
     with pytest.raises(InputError, match=rf"a\.fits.*{words}"):
         load(tmp_path, kind, header, **experiment)
+
+
+@pytest.mark.parametrize("header", ["l TT EE BB", "ell N_T N_P error", "L nltt nlee nlbb", ""])
+def test_polarisation_never_takes_the_noise_of_temperature(tmp_path, header):
+    np.savetxt(tmp_path / "n.txt", [[ell, 1e-5, 2e-5, 3e-5] for ell in (0, 4000)], header=header)
+    config = configured(tmp_path, fields="TP", noise_curve_t="n.txt", noise_curve_p="n.txt")
+    if header:
+        power = load_experiment(config, None, None, None).noise_power(60)[:, 40]
+        assert power / SHRINK**2 == pytest.approx([1e-5, 2e-5, 2e-5])
+    else:
+        with pytest.raises(InputError, match=r"n\.txt.*noise of P"):
+            load_experiment(config, None, None, None)

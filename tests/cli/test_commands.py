@@ -113,7 +113,7 @@ def test_maps_saved_another_way_give_the_same_result(run, configure):
     for name in ("s0.fits", "s1.fits"):
         q, u = hp.reorder(hp.read_map(name, (0, 1)), r2n=True) * 1e-6
         hp.write_map(name, [0 * q, q, -u], nest=True, coord="G", overwrite=True, dtype=np.float32)
-    assert "Maps must be in uK" in run("check c.toml", fails=True)
+    assert "`[data] units`" in run("check c.toml", fails=True)
     configure(QE, "pixel_window = true", "units = 'K'\npolarization = 'IAU'", splits=2)
     assert "NESTED" in run("check c.toml")
     assert "Correlation" not in run("reconstruct c.toml --overwrite")  # these files name no truth
@@ -244,6 +244,8 @@ def test_a_failure_is_one_line_and_keeps_the_finished_estimators(run, configure,
         ({"splits": 1}, "at least two splits"),
         ({"tables": "[simulation]\nnside = 8"}, "nside 8"),
         ({"tables": "[reconstruction]\nrecipe = 'papr'", "splits": 2}, "Did you mean 'paper'"),
+        ({"tables": "[reconstruction]\npartitions = 2"}, "pairs = true"),
+        ({"tables": "[reconstruction]\nmean_field = 'a.fits'"}, "of one kind"),
         ({"tables": "[theory]\nfile = 'absent.dat'"}, "absent.dat"),
         ({"tables": "[theory.camb]\nH0 = 67\nomch = 0.1"}, "omch"),
     ],
@@ -257,3 +259,32 @@ def test_bad_input(run, configure, settings, words):
 def test_names_that_look_like_markup_are_printed_as_they_are(run, configure):
     configure(f"{QE}\noutput = '[bold]a[/x] :smile:'")
     assert "[bold]a[/x] :smile:/reconstruction.png" in run("reconstruct c.toml")
+
+
+def test_steps_and_partitions(run, configure):
+    tables = "[simulation]\nn_splits = 6\n[reconstruction]\nsteps = 2\npartitions = 1"
+    configure("estimators = 'map-cross'\npairs = true", "lmax = 2000", tables, preset="so-t")
+    run("reconstruct c.toml")
+    found = read_results("out/reconstruction.h5")
+    first, second = found.pairs["map"].estimates
+    assert sorted(first + second) == list(range(6))
+    assert {
+        len(one.history) for one in (found.estimates["map-cross"], *found.pairs["map"].estimates.values())
+    } == {2}
+
+
+def test_the_mean_field_can_be_left_in_or_given(run, configure):
+    def estimate(mean_field, fails=False):
+        tables = f"[reconstruction]\nmean_field = {mean_field}"
+        configure(QE, "mask = 'mask.fits'\nfilter = 'isotropic'", tables, preset="so-t")
+        output = run("reconstruct c.toml --overwrite", fails)
+        return output if fails else read_results("out/reconstruction.h5").estimates["qe-cross"]
+
+    hp.write_map("mask.fits", np.linspace(0, 1, 12 * 32**2), dtype=float)
+    plain = estimate("false")
+    assert plain.mean_field is None
+    hp.write_alm("mean.fits", plain.phi.numpy() / 4)
+    assert (estimate("'mean.fits'").phi - 0.75 * plain.phi).norm() < 1e-5 * plain.phi.norm()
+    hp.write_alm("short.fits", plain.phi.numpy(), lmax=30, mmax=30)
+    for name, words in (("out/qe-cross_kappa_alm", "convergence"), ("mask", "alm"), ("short", "L = 30")):
+        assert words in estimate(f"'{name}.fits'", fails=True)

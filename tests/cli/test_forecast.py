@@ -91,3 +91,9 @@ def test_files_are_replaced_only_when_asked(run, configure):
 def test_bad_input_gets_one_line(run, configure, arguments, words):
     configure(experiment="ivar = 'ivar.fits'")
     assert words in run(f"forecast {arguments}", fails=True)
+
+
+def test_the_configs_multipoles_are_those_of_the_real_sky(run, configure):
+    configure(QE, tables="[reconstruction]\nlmax_phi = 2000", preset="so-t")
+    run("forecast c.toml --curves curves.txt")
+    assert columns()["L"][-1] == 40

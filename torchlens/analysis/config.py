@@ -44,6 +44,7 @@ Files = Annotated[list[File], *ONE_OR_MORE]
 Column = int | str
 Columns = Annotated[list[Column], *ONE_OR_MORE]
 Count = Annotated[int, Field(ge=1)]
+MULTIPOLES = ("lmax_unlensed", "lmax_phi")
 
 
 class Section(BaseModel):
@@ -154,9 +155,12 @@ class ReconstructionSection(Section):
     place = "under [reconstruction]"
     recipe: str = "fast"
     tolerance: float | None = None
+    steps: Count | None = None
+    partitions: Count | None = None
     lmax_unlensed: Count | None = None
     lmax_phi: Count | None = None
     gradient_spectra: bool | None = None
+    mean_field: bool | File = True
     mean_field_sims: int | None = None
     map_mean_field_sims: int | None = None
 
@@ -195,6 +199,12 @@ class Config(Section):
         return next(iter(counts.values()), 4)
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """What estimators and their forecasts share, with the multipoles of the small sky."""
+        limits = {key: value // self.shrink for key, value in self.reconstruction.given(*MULTIPOLES).items()}
+        return limits | self.reconstruction.given("gradient_spectra")
+
+    @property
     def backend(self) -> dict[str, Any]:
         return self.given("device", "engine", "precision")
 
@@ -211,9 +221,11 @@ SECTIONS: tuple[type[Section], ...] = (
 
 def load_config(path: PathLike, **overrides: Any) -> Config:
     """Read a config. Overrides that are not None replace its top-level keys."""
-    with reading(path, UnicodeDecodeError) as file:
+    with reading(path) as file:
         try:
             table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        except UnicodeDecodeError:
+            raise InputError("It is not UTF-8 text. Save it as that.") from None
         except tomllib.TOMLDecodeError as error:
             raise InputError(f"It is not valid TOML: {error}.") from None
         overrides = {key: value for key, value in overrides.items() if value is not None}

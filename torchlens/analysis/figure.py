@@ -105,20 +105,20 @@ def draw(
     for axes, (title, curves) in zip(panels, plots.items(), strict=False):
         for name, curve in curves.items():
             means = band_means(curve, shrink, np.linspace(0, len(curve) * shrink, 21)[:-1])
-            axes.plot([(band.start + band.stop) / 2 for band in means], list(means.values()), **_style(name))
+            axes.plot([(band.start + band.stop) / 2 for band in means], list(means.values()), **style(name))
         axes.set(title=title, xlabel="L" if shrink == 1 else f"{shrink} L")
     panels[0].set_yscale("log")
     panels[0].legend()
     for name, history in histories.items():
         steps, distances = zip(*((item.step, item.distance) for item in history), strict=True)
-        panels[-1].semilogy(steps, distances, marker="o", **_style(name))
+        panels[-1].semilogy(steps, distances, marker="o", **style(name))
         panels[-1].set(title="Distance to the maximum, in posterior sigmas", xlabel="step")
         panels[-1].xaxis.get_major_locator().set_params(integer=True)
     with atomic(path, overwrite) as partial:
         figure.savefig(partial, format="png", dpi=110)
 
 
-def _style(name: str) -> dict[str, str]:
+def style(name: str) -> dict[str, str]:
     return {"label": name, "color": COLOURS.get(name, "black"), "linestyle": "--" if "cross" in name else "-"}
 
 

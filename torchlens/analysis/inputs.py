@@ -1,5 +1,7 @@
 """From a config to the theory, the experiment and the splits, read from files or simulated."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,12 +9,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchlens.analysis.config import Config
-from torchlens.errors import InputError
-from torchlens.io import read_mask, read_splits, read_weights
+from torchlens.errors import InputError, SplitError
+from torchlens.io import common_frame, read_mask, read_noise_curve, read_splits, read_weights
 from torchlens.model.experiment import Experiment
 from torchlens.model.simulation import Sky, simulate
+from torchlens.model.splits import Data
 from torchlens.model.theory import Theory
 from torchlens.sphere.pixels import Healpix, Pixels, pixels_of
+
+# Foregrounds or a cautious filter put the assumed noise a few times off; only a misread file does this.
+GROSS_MISMATCH = 10
+REMEDIES = {
+    "bad pixels": "Pixels that are not listed, and areas of exact zeros, count too. Set `[experiment] mask` "
+    "or `ivar`, so that they can have zero weight.",
+    "units": 'Set `[data] units` to "K", "mK" or "uK", or correct the header if it states them. If they are '
+    "right, check the beam, the noise and `weight_units` under [experiment].",
+    "polarization": 'The sign of U may be wrong: set `[data] polarization` to "iau" or "cosmo", or correct '
+    "POLCCONV if the header has it. If it is right, the noise is far above that under [experiment].",
+    "shared noise": "List only independent splits in `[data] splits`.",
+}
 
 
 @dataclass(frozen=True)
@@ -49,11 +64,19 @@ def load_experiment(
     """The shrunk experiment, with its weights on `pixels`, or on their own if that is None."""
     section, shrink = config.experiment, config.shrink
     arguments: dict[str, Any] = dict(section.arguments, pixel_window=window)
-    options: dict[str, Any] = {"frame": frame, "ordering": config.data and config.data.ordering}
+    ordering, weight_files = (
+        config.data.ordering if config.data else None,
+        section.ivar or section.variance or [],
+    )
+    frame = frame or common_frame([*weight_files, *filter(None, [section.mask])], ordering)
+    options: dict[str, Any] = {"frame": frame, "ordering": ordering}
     reading: dict[str, Any] = dict(options, units=section.weight_units, columns=section.weight_columns)
     reading.update(variance=not section.ivar, weight_of=section.weight_of)
+    for key, field in (("noise_curve_t", "T"), ("noise_curve_p", "P")):
+        if arguments[key] is not None:
+            arguments[key] = read_noise_curve(arguments[key], field, arguments["lmin"], arguments["lmax"])
     planes = []
-    for path in section.ivar or section.variance or []:
+    for path in weight_files:
         planes.append(read_weights(path, arguments["fields"], pixels, **reading))
         pixels = pixels_of(planes[0])
     if section.mask is not None:
@@ -81,15 +104,19 @@ def _coadded(planes: list[NDArray], mask: NDArray | None) -> tuple[NDArray, list
     return sum(planes[1:], planes[0]) * common, (shares / shares.sum()).tolist()
 
 
-def simulated(config: Config, theory: Theory) -> Observed:
-    """One simulation: maps if there are weights, an nside or a pixel window, and otherwise alm."""
+def to_simulate(config: Config) -> tuple[Experiment, Pixels | None]:
+    """A simulation has pixels if there are weights, an nside or a pixel window, and is otherwise alm."""
     section, nside = config.experiment, config.simulation.nside
     pixels: Pixels | None = Healpix(nside) if nside else None
     frame, window = config.data.frame if config.data else None, section.arguments["pixel_window"]
     if window is None and (pixels or section.given("ivar", "variance", "mask")):
         window = True  # as in real maps
     experiment = load_experiment(config, pixels, frame, window)
-    pixels = experiment.pixels or pixels or (healpix_for(experiment.lmax) if window else None)
+    return experiment, experiment.pixels or pixels or (healpix_for(experiment.lmax) if window else None)
+
+
+def simulated(config: Config, theory: Theory) -> Observed:
+    (experiment, pixels), frame = to_simulate(config), config.data.frame if config.data else None
     sky = simulate(
         theory, experiment, config.n_splits, config.simulation.seed, pixels=pixels, **config.backend
     )
@@ -132,3 +159,39 @@ def observed(config: Config, theory: Theory) -> Observed:
     experiment = load_experiment(config, splits.pixels, splits.frame, window)
     descriptions = {str(file.path): file.description for file in splits.files}
     return Observed(experiment, splits.values, splits.pixels, splits.frame, descriptions)
+
+
+def check_noise(config: Config, data: Data) -> None:
+    """Refuse a file of noise or weights that the differences of the splits contradict."""
+    section = config.experiment
+    weights = section.ivar or section.variance
+    for field, measured in data.noise_levels.items():
+        assumed, key = data.assumed_levels[field], f"noise_curve_{field.lower()}"
+        if 1 / GROSS_MISMATCH < measured / assumed < GROSS_MISMATCH:
+            continue
+        if path := getattr(section, key):
+            remedy = f"`[experiment] {key}` must be plain N_l in uK^2 sr, with the beam not divided out."
+        elif weights:
+            path = weights[0]
+            remedy = "Check `[experiment] weight_units`, and whether it is an `ivar` or a `variance`."
+        else:
+            continue
+        raise InputError(
+            f"{path}: It means {field} noise of {assumed:.3g} uK arcmin, but the differences of the splits "
+            f"show {measured:.3g}. {remedy}"
+        )
+
+
+@contextmanager
+def naming_splits(config: Config) -> Iterator[None]:
+    """Put the files of [data], and the key that settles it, on a complaint about the splits."""
+    try:
+        yield
+    except InputError as error:
+        if config.data is None:
+            raise
+        paths = config.data.splits
+        if not isinstance(error, SplitError):  # it is about the pixels, which all share
+            raise InputError(f"{paths[0]}: {error}") from None
+        files = " and ".join(str(paths[index]) for index in error.splits)
+        raise InputError(f"{files}: {error.finding} {REMEDIES[error.cause]}") from None

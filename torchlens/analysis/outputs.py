@@ -21,15 +21,13 @@ def reconstruction_files(config: Config) -> list[Path]:
     return [config.output / RESULTS, *maps, config.output / FIGURE]
 
 
-def require_writable(paths: Iterable[Path], overwrite: bool) -> None:
+def require_writable(paths: Iterable[Path], overwrite: bool, instead: str = "another `output`") -> None:
     """Refuse names that are taken and folders that cannot be written, and leave nothing behind."""
     for path in paths:
         if path.is_dir():
             raise InputError(f"{path} is a folder, so that result cannot be written.")
         if os.path.lexists(path) and not overwrite:
-            raise InputError(
-                f"{path} exists already. Pass --overwrite, or choose another name in the config."
-            )
+            raise InputError(f"{path} exists already. Pass --overwrite, or choose {instead}.")
         folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
         try:
             tempfile.TemporaryFile(dir=folder).close()

@@ -4,14 +4,15 @@ import inspect
 import time
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from torchlens import __version__, progress
-from torchlens.analysis.config import Config, parse_config
+from torchlens.analysis.config import MULTIPOLES, Config, parse_config
 from torchlens.analysis.figure import Summary, draw
-from torchlens.analysis.inputs import healpix_for, load_theory, observed
+from torchlens.analysis.inputs import check_noise, healpix_for, load_theory, naming_splits, observed
 from torchlens.analysis.outputs import FIGURE, RESULTS, kappa_files
 from torchlens.analysis.results import NORMALISATION, ResultFile
 from torchlens.analysis.simulation import stored_truth
@@ -19,35 +20,58 @@ from torchlens.errors import InputError
 from torchlens.estimators.estimate import Estimate
 from torchlens.estimators.recipe import Recipe
 from torchlens.estimators.reconstructor import Reconstructor
-from torchlens.io import write_alm, write_map
+from torchlens.estimators.split_algebra import subsets
+from torchlens.io import read_potential, write_alm, write_map
 from torchlens.sphere import get_engine, lmax_of, resize
 from torchlens.sphere.pixels import Sampler
 
-MULTIPOLES = ("lmax_unlensed", "lmax_phi")
+
+def _check_settings(config: Config) -> None:
+    """The mistakes that need no data to be seen."""
+    section, crosses = config.reconstruction, {"cross" in name for name in config.estimators}
+    Recipe.named(section.recipe, section.tolerance, section.steps)
+    get_engine(**config.backend)
+    if config.pairs:
+        crosses.add(True)
+    if config.n_splits < 2 and True in crosses:
+        raise InputError(
+            "Cross-only estimators and pairs need at least two splits. "
+            'For one, set estimators = ["qe", "map"].'
+        )
+    if section.partitions is not None:
+        if not config.pairs:
+            raise InputError("`[reconstruction] partitions` needs `pairs = true`.")
+        subsets(config.n_splits, section.partitions)
+    if isinstance(section.mean_field, Path) and len(crosses) > 1:
+        raise InputError(
+            "The co-add and the cross-only estimators have different mean fields, so one file in "
+            "`[reconstruction] mean_field` cannot serve both. List `estimators` of one kind."
+        )
 
 
 class Reconstruction:
     """Making one reads and checks every input, and keeps only the splits' alm."""
 
     def __init__(self, config: Config) -> None:
-        self.config, options = config, config.reconstruction.given()
-        self.iteration = {key: options.pop(key, None) for key in ("recipe", "tolerance")}
-        # Mistakes that need no data to be seen come first.
-        Recipe.named(*self.iteration.values())
-        get_engine(**config.backend)
-        if config.n_splits < 2 and (config.pairs or any("cross" in name for name in config.estimators)):
-            raise InputError(
-                "Cross-only estimators and pairs need at least two splits. "
-                'For one, set estimators = ["qe", "map"].'
-            )
+        _check_settings(config)
+        self.config, section = config, config.reconstruction
         theory = load_theory(config)
         found = observed(config, theory)
         self.experiment, self.pixels, self.frame = found.experiment, found.pixels, found.frame
         self.descriptions = found.descriptions
         self._true_kappa = stored_truth(config) if found.sky is None else found.sky.kappa.cpu()
-        options |= {key: options[key] // config.shrink for key in MULTIPOLES if key in options}
-        self.reconstructor = Reconstructor(theory, self.experiment, **options, **config.backend)
-        self.data = self.reconstructor.prepare(found.splits)
+        sims = section.given("mean_field_sims", "map_mean_field_sims")
+        self.reconstructor = Reconstructor(
+            theory, self.experiment, **config.settings, **sims, **config.backend
+        )
+        self.options = section.given("recipe", "tolerance", "steps", "mean_field")
+        if isinstance(section.mean_field, Path):
+            self.options["mean_field"] = read_potential(
+                section.mean_field, self.reconstructor.settings.lmax_phi
+            )
+        with naming_splits(config):
+            self.data = self.reconstructor.prepare(found.splits)
+        check_noise(config, self.data)
         self.summaries: dict[str, Summary] = {}
 
     @cached_property
@@ -65,7 +89,7 @@ class Reconstruction:
         """One estimate, whose summary is kept."""
         start = time.perf_counter()
         with progress.task(name):
-            estimate = self.reconstructor.estimate(self.data, name, **self.iteration)
+            estimate = self.reconstructor.estimate(self.data, name, **self.options)
         self.summaries[name] = Summary.of(
             estimate, self.truth, self.config.shrink, time.perf_counter() - start
         )
@@ -82,7 +106,8 @@ class Reconstruction:
             del estimate
             yield name
         for kind in dict.fromkeys(name.removesuffix("-cross") for name in config.estimators if config.pairs):
-            results.add_pairs(kind, self.reconstructor.pairs(self.data, kind, **self.iteration))
+            options = self.options | config.reconstruction.given("partitions")
+            results.add_pairs(kind, self.reconstructor.pairs(self.data, kind, **options))
             yield results.saved[-1]
         draw(config.output / FIGURE, self.summaries, self.truth, self.experiment, overwrite)
 

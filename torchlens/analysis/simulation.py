@@ -32,7 +32,8 @@ def write_simulation(config: Config, overwrite: bool = False) -> list[Path]:
                 f"{path} exists and is no torchlens simulation, so not even --overwrite replaces it. "
                 "Name other files in `[data] splits`, or remove that table."
             )
-    require_writable([*paths, truth], overwrite)
+    require_writable(paths, overwrite, "other `[data] splits`" if config.data else "another `output`")
+    require_writable([truth], overwrite)
 
     made = simulated(config, load_theory(config))
     assert made.sky is not None

@@ -38,6 +38,7 @@ seed = 0
 [reconstruction]
 recipe = "fast"              # "paper" takes the five half steps of Legrand et al. (2025)
 #lmax_phi = 2000
+#mean_field = false          # by default it is simulated and subtracted, if the sky is masked or uneven
 """
 
 

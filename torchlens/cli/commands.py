@@ -37,7 +37,7 @@ def _fail(message: str, status: int = 1) -> NoReturn:
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def plain_errors() -> Iterator[None]:
     """One line for whatever the user can act on. Anything else is a bug, and keeps its traceback."""
     try:
         yield
@@ -69,7 +69,7 @@ def _torchlens(
 
 
 @app.command()
-@_plain_errors()
+@plain_errors()
 def demo(
     shrink: Shrink = 16,
     seed: Annotated[int, typer.Option(help="Which sky to draw.")] = 0,
@@ -88,8 +88,7 @@ def demo(
     require_writable([unused(figure)], overwrite=False)
     with progress_bars():
         work = Reconstruction(config)
-    show.inputs(work)
-    with progress_bars():
+        show.inputs(work)
         for name in config.estimators:
             work.estimate(name)
     show.correlations(work)
@@ -98,14 +97,14 @@ def demo(
 
 
 @app.command()
-@_plain_errors()
+@plain_errors()
 def init(preset: Annotated[str, typer.Argument(help=", ".join(PRESET_NAMES))], shrink: Shrink = 1) -> None:
     """Print a commented config."""
     print(template(preset, shrink), end="")
 
 
 @app.command()
-@_plain_errors()
+@plain_errors()
 def check(config: ConfigFile, device: Device = None) -> None:
     """Read all inputs, and estimate memory and time."""
     from torchlens.analysis.config import load_config
@@ -123,7 +122,7 @@ def check(config: ConfigFile, device: Device = None) -> None:
 
 
 @app.command()
-@_plain_errors()
+@plain_errors()
 def simulate(config: ConfigFile, overwrite: Overwrite = False, device: Device = None) -> None:
     """Write simulated splits and their true convergence."""
     from torchlens.analysis.config import load_config
@@ -136,7 +135,7 @@ def simulate(config: ConfigFile, overwrite: Overwrite = False, device: Device = 
 
 
 @app.command()
-@_plain_errors()
+@plain_errors()
 def reconstruct(config: ConfigFile, overwrite: Overwrite = False, device: Device = None) -> None:
     """Make a lensing map with each estimator."""
     from torchlens.analysis.config import load_config
@@ -149,14 +148,8 @@ def reconstruct(config: ConfigFile, overwrite: Overwrite = False, device: Device
     require_writable(outputs, overwrite)
     with progress_bars():
         work = Reconstruction(settings)
-    show.inputs(work)
-    # Bars would take over standard output, so they pause while it is written.
-    steps = work.write(overwrite)
-    while True:
-        with progress_bars():
-            name = next(steps, None)
-        if name is None:
-            break
-        show.saved(work, name)
+        show.inputs(work)
+        for name in work.write(overwrite):
+            show.saved(work, name)
     show.correlations(work)
     show.written(outputs)

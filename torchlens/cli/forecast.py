@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from torchlens.analysis.template import PRESET_NAMES
-from torchlens.cli.commands import Overwrite, _plain_errors, app
+from torchlens.cli.commands import Overwrite, app, plain_errors
 from torchlens.errors import InputError, choose
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ Curves = dict[str, dict[str, "NDArray"]]  # by kind and estimator
 
 
 @app.command()
-@_plain_errors()
+@plain_errors()
 def forecast(
     source: Annotated[
         str | None, typer.Argument(help=f"A TOML config or a preset: {', '.join(PRESET_NAMES)}.")
@@ -49,7 +49,7 @@ def forecast(
         raise InputError(f"The name of the figure must end in .png, .pdf or .svg, and {figure} does not.")
     if len({path.resolve() for path in outputs}) < len(outputs):
         raise InputError("--curves and --figure name the same file.")
-    require_writable(outputs, overwrite)
+    require_writable(outputs, overwrite, "another name")
     options = dict(beam_fwhm=beam, noise_t=noise, noise_p=noise_p, fields=fields, lmin=lmin, lmax=lmax)
     config = _config(source, {key: value for key, value in options.items() if value is not None})
     found = _forecast(config, sky_fraction, splits)
@@ -93,27 +93,22 @@ def _config(source: str | None, changes: dict[str, Any]) -> "Config":
 
 
 def _forecast(config: "Config", sky_fraction: float | None, splits: int | None) -> "Forecast":
-    from torchlens.analysis.inputs import healpix_for, load_experiment, load_theory, observed
+    from torchlens.analysis.inputs import load_theory, observed, to_simulate
     from torchlens.estimators.forecast import Forecast
-    from torchlens.sphere.pixels import Healpix
 
     theory = load_theory(config)
     if config.data is not None:  # only the splits can tell their pixel window
         data = observed(config, theory)
         experiment, pixels = data.experiment, data.pixels
-    else:  # the pixels of `torchlens simulate`
-        nside, window = config.simulation.nside, config.experiment.arguments["pixel_window"]
-        pixels = Healpix(nside) if nside else None
-        experiment = load_experiment(config, pixels, None, window is not False)
-        pixels = experiment.pixels or pixels or (healpix_for(experiment.lmax) if window else None)
-    limits = config.reconstruction.given("lmax_phi", "lmax_unlensed", "gradient_spectra")
+    else:
+        experiment, pixels = to_simulate(config)
     return Forecast(
         theory,
         experiment,
         sky_fraction=sky_fraction,
         n_splits=splits or config.n_splits,
         pixels=pixels,
-        **limits,
+        **config.settings,
     )
 
 
@@ -141,20 +136,20 @@ def _survey(found: "Forecast") -> str:
 
 def _print(found: "Forecast", values: Curves) -> None:
     from torchlens.analysis.figure import BAND_EDGES
-    from torchlens.cli.show import _say, _table
+    from torchlens.cli.show import say, table
 
     shrink, top = found.experiment.shrink, found.lmax_phi
-    _say(f"{_survey(found)}\n")
+    say(f"{_survey(found)}\n")
     multipoles = sorted({min(max(big_l // shrink, 2), top) for big_l in MULTIPOLES})
     for kind in ("N0", "N1"):
         columns = values["signal"] | values[kind]
-        _say(f"{kind}, {UNITS}")
+        say(f"{kind}, {UNITS}")
         rows = ([str(big_l), *(f"{cl[big_l - 2]:.2e}" for cl in columns.values())] for big_l in multipoles)
-        _table(["L", *columns], rows)
+        table(["L", *columns], rows)
     edges = sorted({min(max(edge // shrink, 2), top + 1) for edge in BAND_EDGES} | {top + 1})
     bands = {f"{low}-{high - 1}": (low, high - 1) for low, high in pairwise(edges)} | {"all": (2, top)}
-    _say("Signal-to-noise of the spectrum, in bands of L")
-    _table(
+    say("Signal-to-noise of the spectrum, in bands of L")
+    table(
         ["estimator", *bands],
         (
             [name, *(f"{found.signal_to_noise(name, *band):.1f}" for band in bands.values())]
@@ -162,7 +157,7 @@ def _print(found: "Forecast", values: Curves) -> None:
         ),
     )
     if len(values["error"]) < len(values["N0"]):
-        _say("A cross-only spectrum needs at least four splits.")
+        say("A cross-only spectrum needs at least four splits.")
 
 
 def _write(path: Path, found: "Forecast", values: Curves, overwrite: bool) -> None:
@@ -182,7 +177,7 @@ def _draw(path: Path, found: "Forecast", values: Curves, overwrite: bool) -> Non
     import numpy as np
     from matplotlib.figure import Figure
 
-    from torchlens.analysis.figure import _style
+    from torchlens.analysis.figure import style
     from torchlens.io import atomic
 
     big_l, signal = np.arange(2, found.lmax_phi + 1), values["signal"]["signal"]
@@ -191,10 +186,10 @@ def _draw(path: Path, found: "Forecast", values: Curves, overwrite: bool) -> Non
     *biases, total = figure.subplots(1, 3)
     for axes, kind in zip(biases, ("N0", "N1"), strict=True):
         for name, cl in (values["signal"] | values[kind]).items():
-            axes.semilogy(big_l, cl, **_style(name))
+            axes.semilogy(big_l, cl, **style(name))
         axes.set(title=kind, xlabel="L", ylabel="$[L(L+1)]^2 C_L / 4$")
     for name, error in values["error"].items():
-        total.plot(big_l, np.cumsum((signal / error) ** 2) ** 0.5, **_style(name))
+        total.plot(big_l, np.cumsum((signal / error) ** 2) ** 0.5, **style(name))
     total.set(title="Signal-to-noise up to L", xlabel="L")
     figure.legend(*biases[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     with atomic(path, overwrite) as partial:

@@ -17,22 +17,22 @@ from torchlens.sphere.memory import GIB, free_memory
 NOISE_MISMATCH = 1.3  # a filter this far from the measured level loses precision
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     print(text, flush=True)
 
 
 def _line(label: str, text: str) -> None:
-    _say(f"{label:<12} {text}")
+    say(f"{label:<12} {text}")
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for title in header:
-        table.add_column(title, justify="right")
+        grid.add_column(title, justify="right")
     for row in rows:
-        table.add_row(*row)
-    Console(markup=False, emoji=False, highlight=False, width=100).print(table)
-    _say("")
+        grid.add_row(*row)
+    Console(markup=False, emoji=False, highlight=False, width=100).print(grid)
+    say("")
 
 
 def inputs(work: Reconstruction) -> None:
@@ -77,11 +77,11 @@ def cost(work: Reconstruction, existing: Sequence[Path]) -> None:
 def saved(work: Reconstruction, name: str) -> None:
     summary = work.summaries.get(name)
     took = "" if summary is None else f" after {summary.seconds:.1f} s"
-    _say(f"{name}: saved in {work.config.output / RESULTS}{took}")
+    say(f"{name}: saved in {work.config.output / RESULTS}{took}")
     if summary is None and work.data.n_splits < 4:
-        _say(f"{name}: no spectrum, since a cross-only spectrum needs four splits")
+        say(f"{name}: no spectrum, since a cross-only spectrum needs four splits")
     if summary is not None and summary.history:
-        _table([item.name.replace("_", " ") for item in fields(Iteration)], map(_step, summary.history))
+        table([item.name.replace("_", " ") for item in fields(Iteration)], map(_step, summary.history))
 
 
 def _step(item: Iteration) -> list[str]:
@@ -100,15 +100,15 @@ def correlations(work: Reconstruction) -> None:
     if not means:
         return
     multipole = "L" if shrink == 1 else f"{shrink} L"
-    _say(f"Correlation with the true convergence, in bands of {multipole}")
+    say(f"Correlation with the true convergence, in bands of {multipole}")
     bands = [f"{band.start}-{band.stop}" for band in next(iter(means.values()))]
     rows = (
         [name, *(f"{value:.3f}" for value in values.values()), f"{work.summaries[name].seconds:.1f}"]
         for name, values in means.items()
     )
-    _table(["estimator", *bands, "seconds"], rows)
+    table(["estimator", *bands, "seconds"], rows)
 
 
 def written(paths: Iterable[Path]) -> None:
     for path in paths:
-        _say(f"Wrote {path}")
+        say(f"Wrote {path}")

@@ -2,9 +2,9 @@
 
 from torchlens.io.files import atomic
 from torchlens.io.spectra import Spectra, read_spectra
-from torchlens.io.splits import Split, Splits, read_split, read_splits
-from torchlens.io.tables import read_curve
-from torchlens.io.weights import read_mask, read_weights
+from torchlens.io.splits import Split, Splits, read_potential, read_split, read_splits
+from torchlens.io.tables import read_curve, read_noise_curve
+from torchlens.io.weights import common_frame, read_mask, read_weights
 from torchlens.io.write import write_alm, write_map
 
 __all__ = [
@@ -12,8 +12,11 @@ __all__ = [
     "Split",
     "Splits",
     "atomic",
+    "common_frame",
     "read_curve",
     "read_mask",
+    "read_noise_curve",
+    "read_potential",
     "read_spectra",
     "read_split",
     "read_splits",

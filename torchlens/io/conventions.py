@@ -84,3 +84,12 @@ def polarization_of(header: Header, stated: str | None) -> str | None:
 
     written = header.get("POLCCONV", header.get("POLCONV"))
     return settle("POLCCONV", written, "`[data] polarization`", stated, parse)
+
+
+def common(files: str, name: str, paths: Mapping[Any, object]) -> Any:
+    """The one value, if any, that files state."""
+    stated = {value: path for value, path in paths.items() if value is not None}
+    if len(stated) > 1:
+        found = ", but ".join(f"{value} in {path}" for value, path in stated.items())
+        raise InputError(f"{files} must agree in their {name}, which is {found}.")
+    return next(iter(stated), None)

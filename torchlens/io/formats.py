@@ -63,15 +63,21 @@ def _is_double(array: NDArray) -> bool:
     return array.dtype.kind in "fc" and array.real.dtype.itemsize > 4
 
 
+def _parse_ordering(text: str) -> str:
+    return choose("ordering", "nested" if text.lower() == "nest" else text, ("ring", "nested"))
+
+
+def _check_nested(pixels: Healpix) -> None:
+    if pixels.nside.bit_count() != 1:
+        raise InputError(f"NESTED order needs a power of two for nside, not {pixels.nside}.")
+
+
 class HealpixTable(Contents):
     pixels: Healpix
 
     def __init__(self, hdu: Any, header: dict[str, Any], ordering: str | None) -> None:
-        def parse(text: str) -> str:
-            return choose("ordering", "nested" if text.lower() == "nest" else text, ("ring", "nested"))
-
         self.header, names = header, hdu.columns.names
-        order = settle("ORDERING", header.get("ORDERING"), "`[data] ordering`", ordering, parse)
+        order = settle("ORDERING", header.get("ORDERING"), "`[data] ordering`", ordering, _parse_ordering)
         if order is None:
             raise InputError(
                 'The header has no ORDERING. State it with `[data] ordering`: "ring" or "nested".'
@@ -94,8 +100,8 @@ class HealpixTable(Contents):
             self.note += f", {size / self.pixels.shape[0]:.1%} of the sky listed"
         elif size != self.pixels.shape[0]:
             raise InputError(f"There are {size} pixels and no index column, which is not {self.pixels}.")
-        if self.nested and self.pixels.nside.bit_count() != 1:
-            raise InputError(f"NESTED order needs a power of two for nside, not {self.pixels.nside}.")
+        if self.nested:
+            _check_nested(self.pixels)
 
     def read(self, planes: Sequence[int], out: NDArray) -> None:
         from healpy import nest2ring
@@ -186,9 +192,9 @@ class AlmTables(Contents):
 
 
 class Array(Contents):
-    """Complex values are alm, and real ones HEALPix maps in RING order, as in the Python API."""
+    """Complex values are alm, and real ones HEALPix maps: in RING order, unless `ordering` says."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, ordering: str | None) -> None:
         self.planes = np.atleast_2d(np.load(file, mmap_mode="r"))
         if self.planes.ndim > 2 or self.planes.dtype.kind not in "biufc" or len(self.planes) > 10:
             raise InputError(
@@ -201,20 +207,29 @@ class Array(Contents):
         if self.planes.dtype.kind == "c":
             self.lmax = lmax_of(torch.empty(self.planes.shape, device="meta"))
         else:
-            self.pixels, self.note = pixels_of(self.planes), "RING"
+            self.pixels, self.note = pixels_of(self.planes), _parse_ordering(ordering or "ring").upper()
+        if self.note == "NESTED" and isinstance(self.pixels, Healpix):
+            _check_nested(self.pixels)
 
     def read(self, planes: Sequence[int], out: NDArray) -> None:
+        from healpy import reorder
+
         for plane, values in zip(planes, out, strict=True):
             if self.pixels is None:
                 alm = torch.from_numpy(np.array(self.planes[plane], out.dtype))
                 values[:] = resize(alm, lmax_of(torch.from_numpy(values))).numpy()
             else:
                 self._copy(self.planes[plane], values)
+            if self.note == "NESTED":
+                values[:] = reorder(values, n2r=True)
 
 
 @contextmanager
-def opened(path: PathLike, ordering: str | None = None) -> Iterator[Contents]:
-    """The file's contents. Any InputError raised while it is open gets the file's name."""
+def opened(path: PathLike, ordering: str | None = None, strict: bool = True) -> Iterator[Contents]:
+    """The file's contents. Any InputError raised while it is open gets the file's name.
+
+    Unless `strict`, `ordering` may be meant for other files, and yields to this one's header.
+    """
     from astropy.io import fits
     from astropy.utils.exceptions import AstropyWarning
 
@@ -224,13 +239,13 @@ def opened(path: PathLike, ordering: str | None = None) -> Iterator[Contents]:
         warnings.simplefilter("ignore", AstropyWarning)
         warnings.filterwarnings("error", "File may have been truncated|Error validating header")
         if file.suffix.lower() == ".npy":
-            yield Array(file)
+            yield Array(file, ordering)
             return
         with fits.open(file, decompress_in_memory=True) as hdus:
-            yield _contents(hdus, ordering)
+            yield _contents(hdus, ordering, strict)
 
 
-def _contents(hdus: Any, ordering: str | None) -> Contents:
+def _contents(hdus: Any, ordering: str | None, strict: bool) -> Contents:
     from astropy.io import fits
 
     def is_alm(hdu: Any) -> bool:
@@ -246,5 +261,5 @@ def _contents(hdus: Any, ordering: str | None) -> Contents:
             return CarImage(hdu, header)
         if is_alm(hdu):
             return AlmTables([other for other in hdus if is_alm(other)], header)
-        return HealpixTable(hdu, header, ordering)
+        return HealpixTable(hdu, header, ordering if strict or not header.get("ORDERING") else None)
     raise InputError("There is no HEALPix table, CAR image or alm table in this file.")

@@ -19,6 +19,9 @@ from torchlens.sphere.alm import lmax_of, n_alm
 from torchlens.sphere.memory import require_memory
 from torchlens.sphere.pixels import Car, Pixels
 
+# Rounding makes a few pixels exactly zero. More than this share were masked, or never observed.
+CHANCE_ZEROS = 1e-3
+
 
 @dataclass(frozen=True, eq=False)
 class Split:
@@ -105,12 +108,30 @@ def read_splits(
     values = values if pixels is None else pixels.wrap(values)
     files = [replace(split, values=one) for split, one in zip(files, values, strict=True)]
     _check_distinct(files)
-    frame = _common("frame", {split.frame: split.path for split in files})
-    window = _common("pixel window", {split.pixel_window: split.path for split in files})
+    frame = conventions.common("The splits", "frame", {split.frame: split.path for split in files})
+    window = conventions.common(
+        "The splits", "pixel window", {split.pixel_window: split.path for split in files}
+    )
     if any(split.pixel_window is None for split in files):
         window = None
-    _common("shrink", {split.shrink or 1: split.path for split in files})
+    conventions.common("The splits", "shrink", {split.shrink or 1: split.path for split in files})
     return Splits(values, pixels, frame, window, files[0].shrink, tuple(files))
+
+
+def read_potential(path: PathLike, lmax: int) -> NDArray:
+    """The one alm of a lensing potential, cut to `lmax`."""
+    with opened(path) as contents:
+        if contents.pixels is not None or len(contents.names) != 1:
+            raise InputError("Expected the alm of one potential, as healpy.write_alm saves it.")
+        if contents.header.get("QUANTITY") == "kappa" or contents.names[0].upper() == "KAPPA":
+            raise InputError("It holds a convergence. Divide it by L (L + 1) / 2 to make the potential.")
+        if contents.lmax < lmax:
+            raise InputError(
+                f"The alm end at L = {contents.lmax}, below {lmax}. Lower `[reconstruction] lmax_phi`."
+            )
+        alm = np.zeros((1, n_alm(lmax)), complex)
+        _fill(contents, [0], [1.0], alm)
+    return alm[0]
 
 
 def _shape(contents: Contents, lmax: int | None) -> tuple[int, ...]:
@@ -197,10 +218,14 @@ def _fill(contents: Contents, planes: list[int], factors: list[float], out: NDAr
             plane *= factor
         if contents.pixels is None and not np.isfinite(plane).all():
             raise InputError("The alm have NaN or infinite coefficients.")
-        if not any((np.abs(plane[rows]) > 0).any() for rows in chunks(plane)) and contents.pixels is not None:
+        if contents.pixels is None:
+            continue
+        if not any((np.abs(plane[rows]) > 0).any() for rows in chunks(plane)):
             raise InputError(
                 "A component in use has only zeros and bad pixels. Check `fields` and `columns`."
             )
+        if plane.size - np.count_nonzero(plane) > max(CHANCE_ZEROS * plane.size, 1):
+            plane[plane == 0] = np.nan
 
 
 def _check_distinct(files: list[Split]) -> None:
@@ -212,12 +237,3 @@ def _check_distinct(files: list[Split]) -> None:
                 f"{first.path} and {second.path} hold the same data, but the cross-only estimators need "
                 "independent noise. List each split once in `[data] splits`."
             )
-
-
-def _common(name: str, paths: dict[Any, Path]) -> Any:
-    """The one value, if any, that files state."""
-    paths.pop(None, None)
-    if len(paths) > 1:
-        found = ", but ".join(f"{value} in {path}" for value, path in paths.items())
-        raise InputError(f"The splits must agree in their {name}, which is {found}.")
-    return next(iter(paths), None)

@@ -13,6 +13,10 @@ from torchlens.io.files import PathLike, reading
 
 L_NAMES = ("l", "ell", "ells", "el", "multipole", "multipoles")
 LARGEST_L = 1_000_000
+NOISE_NAMES = {
+    field: re.compile(rf"(^|[\W_])(n_?l?)?({letters})($|[\W_])", re.IGNORECASE)
+    for field, letters in (("T", "tt?|temp|temperature"), ("P", "ee?|pp?|pol|polari[sz]ation"))
+}
 STARTS_WITH_NUMBER = re.compile(r"""[\s,;|"']*[-+]?\.?\d""")
 
 
@@ -103,22 +107,47 @@ def read_curve(
     `column` is a name or an index from 0, by default the one after l. Missing l are interpolated, and
     those below the first row take its value. A file that does not cover `lmin` to `lmax` is refused.
     """
-    from scipy.interpolate import PchipInterpolator
-
     with reading(path) as file:
         table = read_table(file)
         index = _only_curve(table) if column is None else find_column(table.names, column)
         if index == table.l_column:
             raise InputError(f"Column {column} holds l. Columns are counted from 0.")
-        # Dividing by l or by a vanishing beam leaves NaN or inf at the ends.
-        finite = np.flatnonzero(np.isfinite(table.columns[index]))
-        if finite.size < 2 or np.diff(finite).max() > 1:
-            raise InputError("The curve has NaN or infinite values.")
-        ell, values = table.ell[finite], table.columns[index, finite]
-        if lmax is not None and ell[-1] < lmax:
-            raise InputError(f"The curve ends at l = {ell[-1]:g}. Extend it to {lmax}, or lower `lmax`.")
-        if lmin is not None and ell[0] > max(lmin, 2):
-            raise InputError(f"The curve starts at l = {ell[0]:g}. Extend it to {lmin}, or raise `lmin`.")
+        return _at_every_l(table, index, lmin, lmax)
+
+
+def read_noise_curve(
+    path: PathLike, field: str, lmin: int | None = None, lmax: int | None = None
+) -> NDArray[np.float64]:
+    """As `read_curve`, for the `field` "T" or "P" of a table that may hold the noise of both."""
+    with reading(path) as file:
+        table = read_table(file)
+        named = {
+            key: [i for i, name in enumerate(table.names) if pattern.search(name)]
+            for key, pattern in NOISE_NAMES.items()
+        }
+        if len(named[field]) == 1:
+            return _at_every_l(table, named[field][0], lmin, lmax)
+        # Where a table has several curves, temperature's comes first by custom.
+        if any(named.values()) or (field == "P" and len(table.names) > 2):
+            raise InputError(
+                f"Cannot tell which column is the noise of {field}; there are: {listing(table.names)}. "
+                "Name them in a header, as in '# l TT EE BB', or keep only l and that curve."
+            )
+        return _at_every_l(table, _only_curve(table), lmin, lmax)
+
+
+def _at_every_l(table: Table, index: int, lmin: int | None, lmax: int | None) -> NDArray[np.float64]:
+    from scipy.interpolate import PchipInterpolator
+
+    # Dividing by l or by a vanishing beam leaves NaN or inf at the ends.
+    finite = np.flatnonzero(np.isfinite(table.columns[index]))
+    if finite.size < 2 or np.diff(finite).max() > 1:
+        raise InputError("The curve has NaN or infinite values.")
+    ell, values = table.ell[finite], table.columns[index, finite]
+    if lmax is not None and ell[-1] < lmax:
+        raise InputError(f"The curve ends at l = {ell[-1]:g}. Extend it to {lmax}, or lower `lmax`.")
+    if lmin is not None and ell[0] > max(lmin, 2):
+        raise InputError(f"The curve starts at l = {ell[0]:g}. Extend it to {lmin}, or raise `lmin`.")
     wanted = np.maximum(np.arange(int(ell[-1]) + 1), ell[0])
     if np.isin(wanted, ell).all():
         return np.interp(wanted, ell, values)

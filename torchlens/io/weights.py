@@ -1,5 +1,7 @@
 """Inverse variances and masks, on the splits' pixels."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -35,7 +37,7 @@ def read_weights(
     not ACT's. `units` is K, mK or uK, and `frame` that of the splits.
     """
     wanted, power = letters_of(fields, "IQU"), 2 if variance else -2
-    with opened(path, ordering) as contents:
+    with opened(path, ordering, strict=False) as contents:
         own = _pixels(contents, frame)
         single = len(contents.names if columns is None else columns) == 1
         if single:
@@ -59,6 +61,15 @@ def read_weights(
         if pixels is not None and pixels != own:
             values = cut(values, own, pixels)
     return (pixels or own).wrap(values if len(values) > 1 else values[0])
+
+
+def common_frame(paths: Sequence[PathLike], ordering: str | None = None) -> str | None:
+    """The one frame, if any, that these files state. It stands in where the splits state none."""
+    frames = {}
+    for path in paths:
+        with opened(path, ordering, strict=False) as contents:
+            frames[conventions.frame_of(contents.header, None, "any")] = path
+    return conventions.common("Masks and weights", "frame", frames)
 
 
 def _pixels(contents: Contents, frame: str | None) -> Pixels:
@@ -125,7 +136,7 @@ def read_mask(
     Bad and absent pixels are masked. A binary mask of another resolution stays binary, and keeps
     only the pixels that it covers entirely.
     """
-    with opened(path, ordering) as contents:
+    with opened(path, ordering, strict=False) as contents:
         own = _pixels(contents, frame)
         planes = [0 if column is None else find_column(contents.names, column)]
         values = np.empty((1, *own.shape), np.float32)
