@@ -49,7 +49,8 @@ def expand(fl: ArrayLike | Tensor, like: Tensor) -> Tensor:
     """A function of l, `(..., n_l)`, at each coefficient of `like`; zero past its end."""
     lmax = lmax_of(like)
     values = fl if isinstance(fl, Tensor) else torch.tensor(fl)
-    values = values.to(like.device, like.real.dtype)[..., : lmax + 1]
+    # A blocking upload would wait for all the work queued on a card.
+    values = values.to(like.device, like.real.dtype, non_blocking=like.is_cuda)[..., : lmax + 1]
     values = torch.nn.functional.pad(values, (0, lmax + 1 - values.shape[-1]))
     rows = [row.index_select(0, degrees(lmax, like.device)) for row in values.reshape(-1, lmax + 1)]
     return (

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import ClassVar
 
 import numpy as np
@@ -16,6 +17,17 @@ from torchlens.sphere.memory import free_memory
 from torchlens.sphere.transform import Transform
 
 DTYPES = {"single": (torch.float32, torch.complex64), "double": (torch.float64, torch.complex128)}
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Many GPU containers and programs turn on TF32, whose matrix products are good to only 1e-3."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
 
 
 class Engine(ABC):
@@ -53,6 +65,10 @@ class Engine(ABC):
     def workspace(self, grid: Grid, lmax: int) -> int:
         """Bytes on the device that one planned deflection needs besides its input and output."""
         return (10 * grid.npix + 40 * lmax**2) * self.real.itemsize
+
+    def kept_bytes(self) -> int:
+        """Bytes of the tables that are on the device already, which `workspace` counts again."""
+        return 0
 
     def batches(self, count: int, bytes_each: int) -> Iterator[slice]:
         """Slices of a batch that fit in the free memory. A CPU gains nothing from more than one item."""

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from torchlens.errors import ResourceError
 from torchlens.sphere.alm import degrees, orders
-from torchlens.sphere.engines.base import Engine
+from torchlens.sphere.engines.base import Engine, without_tf32
 from torchlens.sphere.engines.ducc import DuccEngine
 from torchlens.sphere.grid import Grid
 from torchlens.sphere.memory import require_memory
@@ -98,6 +98,7 @@ class HarmonicsRings(Transform):
         each = 16 * (2 * spin + 1) * self.grid.npix * self.engine.real.itemsize
         return list(self.engine.batches(len(values), each))
 
+    @without_tf32()
     def _synthesize(self, alm: Tensor, spin: int) -> Tensor:
         square = alm.new_zeros(*alm.shape[:2], self.lmax + 1, self.lmax + 1)
         square.flatten(-2)[..., self.index] = alm
@@ -120,6 +121,7 @@ class HarmonicsRings(Transform):
             square = _split((_ladder(self.engine, self.lmax, spin) * terms).sum(1))
         return square.flatten(-2)[..., self.index]
 
+    @without_tf32()
     def _scalar_adjoint(self, maps: Tensor) -> Tensor:
         """With the table of the synthesis: torch-harmonics' own analysis would hold a second one."""
         modes = torch.view_as_real(torch.fft.rfft(maps)[..., : self.lmax + 1])

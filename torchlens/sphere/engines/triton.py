@@ -201,6 +201,9 @@ class TritonEngine(Engine):
         kept = max(min(sum(tables), self.tables.budget), *tables)
         return plan + kept + max(sorting, 2 * self.deflection_scratch(lmax))
 
+    def kept_bytes(self) -> int:
+        return self.tables.nbytes
+
     def batches(self, count: int, bytes_each: int) -> Iterator[slice]:
         """Even numbers of items while they last, since two maps share one recurrence."""
         size = min(MAX_BATCH, max(2, BATCH_BYTES // max(1, bytes_each)), count)
@@ -218,17 +221,25 @@ class TritonEngine(Engine):
         random = torch.Generator().manual_seed(0)
         alm = torch.randn(2, 2, n_alm(lmax), generator=random, dtype=torch.complex128, device="cpu")
         maps = torch.randn(2, 2, grid.npix, generator=random, dtype=torch.float64, device="cpu")
-        without_curl, results = torch.stack([alm[:, 0], 0 * alm[:, 1]], 1), []
-        for engine in (self, DuccEngine(torch.device("cpu"), "double")):
-            both = engine.rings(grid, lmax), engine.displaced(grid, lmax, maps[0] / 4)
-            results.append(
-                [one.synthesis(fields, spin) for one, fields in zip(both, (alm, without_curl), strict=True)]
-                + [one.adjoint(maps, spin, curl) for one, curl in zip(both, (True, False), strict=True)]
-            )
-        errors = [(found.cpu() - true).norm() / true.norm() for found, true in zip(*results, strict=True)]
-        error = float(torch.stack(errors).max())
-        if not error < TOLERANCE[self.precision]:
+        without_curl = torch.stack([alm[:, 0], 0 * alm[:, 1]], 1)
+
+        def apply(engine: Engine) -> list[Tensor]:
+            rings, moved = engine.rings(grid, lmax), engine.displaced(grid, lmax, maps[0] / 4)
+            synthesised = [rings.synthesis(alm, spin), moved.synthesis(without_curl, spin)]
+            return [*synthesised, rings.adjoint(maps, spin), moved.adjoint(maps, spin, curl=False)]
+
+        try:
+            results = apply(self), apply(DuccEngine(torch.device("cpu"), "double"))
+        except Exception as error:  # Triton reports what a machine lacks with errors of many kinds
             raise ResourceError(
-                f"The triton engine differs from ducc0 by {error:.1e} on {self.device}, so this card or "
+                f"The triton engine cannot start on {self.device} ({type(error).__name__}: {error}). Triton "
+                "needs a C compiler (set CC), Python's headers, a writable TRITON_CACHE_DIR and a card of "
+                "compute capability 8.0 or more. Otherwise use engine='ducc'."
+            ) from error
+        errors = [(found.cpu() - true).norm() / true.norm() for found, true in zip(*results, strict=True)]
+        worst = float(torch.stack(errors).max())
+        if not worst < TOLERANCE[self.precision]:
+            raise ResourceError(
+                f"The triton engine differs from ducc0 by {worst:.1e} on {self.device}, so this card or "
                 "version of Triton gives wrong results. Use engine='ducc' or engine='harmonics'."
             )

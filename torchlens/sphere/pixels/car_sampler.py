@@ -13,7 +13,7 @@ from torch.nn.functional import embedding_bag, pad
 
 from torchlens.errors import InputError
 from torchlens.sphere.alm import n_alm, orders
-from torchlens.sphere.engines.base import Engine
+from torchlens.sphere.engines.base import Engine, without_tf32
 from torchlens.sphere.grid import Grid
 from torchlens.sphere.pixels.base import Sampler, check_window_spin, joined
 
@@ -96,6 +96,7 @@ class CarSampler(Sampler):
         alm = self._transform.adjoint(maps.flatten(-2), spin)
         return alm if self._across_ring is None else alm.mul_(self._across_ring)
 
+    @without_tf32()
     def without_stripes(self, maps: Tensor, kx: float, ky: float) -> Tensor:
         """The modes are those of the whole map's FFT, however few of its rings are kept."""
         self._check(maps)
