@@ -271,8 +271,10 @@ def test_workspace_covers_a_deflection(engine):
     if CARD:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
+    workspace = engine.workspace(grid, lmax)
     transform = engine.displaced(grid, lmax, step)
     maps = transform.synthesis(alm, 2)
     held = module.held_bytes(transform.points) + engine.tables.nbytes
     used = torch.cuda.max_memory_allocated() - before - maps.nbytes if CARD else held
-    assert used < engine.workspace(grid, lmax)
+    assert used < workspace
+    assert engine.workspace(grid, lmax) < workspace  # the tables are not asked for twice

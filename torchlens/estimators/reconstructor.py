@@ -198,8 +198,7 @@ class Reconstructor:
         data = self.prepare(splits)
         indices = checked_subset(subset, data.n_splits)
         count = len(indices) if cross else 1
-        needed = estimate_memory(self.engine, self.experiment, self.settings, count, grid)
-        self._require_memory(needed - self.engine.kept_bytes())
+        self._require_memory(estimate_memory(self.engine, self.experiment, self.settings, count, grid))
         return data.estimators, legs(data.weighted, data.weights, indices, cross)
 
     def _estimators(self, pixels: Pixels | None, bad: NDArray | None) -> Estimators:

@@ -121,7 +121,7 @@ def simulate(
     experiment.require_room(pixels)
     lmax, count = experiment.lmax_sky, len(experiment.components)
     size = experiment.lmax**2 if pixels is None else math.prod(pixels.shape)
-    needed = chosen.workspace(chosen.lensing_grid(int(OVERSAMPLING * lmax)), lmax) - chosen.kept_bytes()
+    needed = chosen.workspace(chosen.lensing_grid(int(OVERSAMPLING * lmax)), lmax)
     needed += count * ((n_splits + 2) * size + 6 * lmax**2) * chosen.real.itemsize
     require_memory(needed, chosen.device, "This simulation", "Lower lmax or n_splits.")
 

@@ -66,10 +66,6 @@ class Engine(ABC):
         """Bytes on the device that one planned deflection needs besides its input and output."""
         return (10 * grid.npix + 40 * lmax**2) * self.real.itemsize
 
-    def kept_bytes(self) -> int:
-        """Bytes of the tables that are on the device already, which `workspace` counts again."""
-        return 0
-
     def batches(self, count: int, bytes_each: int) -> Iterator[slice]:
         """Slices of a batch that fit in the free memory. A CPU gains nothing from more than one item."""
         size = 1 if self.device.type == "cpu" else max(1, free_memory(self.device) // (2 * bytes_each))

@@ -199,10 +199,8 @@ class TritonEngine(Engine):
         rings = equiangular(lmax).size, grid.theta.size, grid.theta.size
         tables = [table_bytes((count + 1) // 2, lmax, self.real) for count in rings]
         kept = max(min(sum(tables), self.tables.budget), *tables)
-        return plan + kept + max(sorting, 2 * self.deflection_scratch(lmax))
-
-    def kept_bytes(self) -> int:
-        return self.tables.nbytes
+        to_build = max(kept - self.tables.nbytes, 0)  # those already built are not in the free memory
+        return plan + to_build + max(sorting, 2 * self.deflection_scratch(lmax))
 
     def batches(self, count: int, bytes_each: int) -> Iterator[slice]:
         """Even numbers of items while they last, since two maps share one recurrence."""
