@@ -21,7 +21,7 @@ from measure import distances, hardware, header, measured, row
 import torchlens as tl
 
 
-def ours(preset, shrink, file, device):
+def ours(preset, shrink, file, device, errors):
     """In a process of its own, so that set-up counts in the time and nothing else in the memory."""
     with np.load(file) as saved:
         splits, theirs = saved["splits"].astype(np.complex64), saved["phi"]
@@ -40,8 +40,10 @@ def ours(preset, shrink, file, device):
         return rec, rec.iterative(splits, cross)
 
     (rec, estimate), seconds, peak = measured(work, device)
+    if not errors:
+        return seconds, peak, "", ""
     data = rec.prepare(splits)
-    maximum = rec.iterative(data, cross, tolerance=0.02 if shrink > 1 else 0.05).phi_wiener
+    maximum = rec.iterative(data, cross, tolerance=0.02).phi_wiener
     curvature = data.estimators.posterior.curvature
     return (
         seconds,
@@ -56,6 +58,7 @@ def main():
     parser.add_argument("--estimators", nargs="+", default=["pair", "coadd"])
     parser.add_argument("--shrink", type=int, default=3)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--no-errors", action="store_true", help="skip the slow search for the maximum")
     parser.add_argument("command", nargs="+")
     args = parser.parse_args()
     print(hardware())
@@ -70,7 +73,9 @@ def main():
                 options = [preset, "--shrink", str(args.shrink), "--estimator", estimator, "--save", file]
                 output = subprocess.run([*args.command, *options], check=True, stdout=subprocess.PIPE).stdout
                 peer = json.loads(output.splitlines()[-1])
-                seconds, peak, *apart = pool.submit(ours, preset, args.shrink, file, args.device).result()
+                seconds, peak, *apart = pool.submit(
+                    ours, preset, args.shrink, file, args.device, not args.no_errors
+                ).result()
             times = seconds, peer["seconds"], peer["seconds"] / seconds
             row(f"{preset} {estimator}", *times, peak, peer["peak_gib"], *apart)
 

@@ -88,7 +88,7 @@ class Filtering:
         return self.lensing.gradient(found.residual, found.sky, self.posterior.lmax_phi, found.lag)[0]
 
     def until(self, exact, target):
-        """Steps and seconds, set-up included, of the loosest solve whose gradient is that close to `exact`."""
+        """Steps and seconds, with set-up, of the loosest solve whose gradient is that close to `exact`."""
         curvature = self.posterior.curvature[2:] * self.posterior.noise.sky_fraction
         for error in 16 * target / 1.5 ** np.arange(30):
             vars(self.wiener).pop("preconditioner", None)
@@ -101,7 +101,11 @@ class Filtering:
 
 @contextlib.contextmanager
 def diagonal():
-    with patch.object(terms, "_blobs", lambda *_: None), patch.object(terms, "WORTH_REVERSING", np.inf):
+    with (
+        patch.object(terms, "_blobs", lambda *_: None),
+        patch.object(terms, "WORTH_REVERSING", np.inf),
+        patch("torchlens.model.wiener.MAX_STEPS", 10**5),
+    ):
         yield
 
 

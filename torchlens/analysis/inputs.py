@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from torchlens.analysis.config import Config
 from torchlens.errors import InputError, SplitError
-from torchlens.io import common_frame, read_mask, read_noise_curve, read_splits, read_weights
+from torchlens.io import common_frame, read_mask, read_splits, read_weights
 from torchlens.model.experiment import Experiment
 from torchlens.model.simulation import Sky, simulate
 from torchlens.model.splits import Data
@@ -72,9 +72,6 @@ def load_experiment(
     options: dict[str, Any] = {"frame": frame, "ordering": ordering}
     reading: dict[str, Any] = dict(options, units=section.weight_units, columns=section.weight_columns)
     reading.update(variance=not section.ivar, weight_of=section.weight_of)
-    for key, field in (("noise_curve_t", "T"), ("noise_curve_p", "P")):
-        if arguments[key] is not None:
-            arguments[key] = read_noise_curve(arguments[key], field, arguments["lmin"], arguments["lmax"])
     planes = []
     for path in weight_files:
         planes.append(read_weights(path, arguments["fields"], pixels, **reading))

@@ -13,7 +13,7 @@ from torchlens import progress
 from torchlens.errors import ConvergenceError
 from torchlens.estimators.estimate import Iteration
 from torchlens.estimators.recipe import FINE_GRID, Recipe
-from torchlens.estimators.response import iterated_response, reciprocal, response
+from torchlens.estimators.response import Delensing, reciprocal, response
 from torchlens.estimators.split_algebra import Legs
 from torchlens.model.fields import Lensing, multiply, power
 from torchlens.model.noise import Noise
@@ -23,9 +23,14 @@ from torchlens.solvers.lbfgs import ascend
 from torchlens.sphere import almxfl, dot, spectrum
 
 # The error, in posterior standard deviations per mode, of a gradient that counts as converged.
-CONVERGED = {"single": 1e-5, "double": 1e-8}
+CONVERGED = {"single": 1e-5, "double": 1e-7}
 # Where the bands in which convergence is judged begin, as fractions of lmax_phi.
 BANDS = (0, 1 / 20, 1 / 8, 1 / 4)
+# A rough filter keeps this share of its resistance to a shift of the sky. That outweighs the true curvature
+# at the lowest few L, where it would make the steps overshoot unless the initial Hessian allows for it.
+DRAG = 2e-5
+# No sound estimate is this many times the prior's amplitude, in any band.
+RUNAWAY = 5.0
 NO_MAXIMUM = (
     "Check the noise level, the beam and the mask. A cross-only loss need not have a maximum where "
     "noise dominates: use more splits, a lower lmax, or the QE."
@@ -45,7 +50,6 @@ class Posterior:
         self.lmax_phi = settings.lmax_phi
         self.prior = theory.phi[: self.lmax_phi + 1]
         self._modes = (2.0 * np.arange(self.lmax_phi + 1) + 1) * (self.prior > 0)
-        self._wiener_weights: dict[bool, NDArray] = {}
 
     @cached_property
     def qe_filter(self) -> WienerFilter:
@@ -70,18 +74,14 @@ class Posterior:
         """What turns the raw QE into the Wiener-filtered one."""
         return self.prior / (1 + self.prior * self.qe_response[0])
 
-    def wiener_weight(self, cross: bool) -> NDArray:
-        """W_L, the fiducial response of the maximum to the true potential (Eq. 6)."""
-        if cross not in self._wiener_weights:
-            noise = self.noise
-            lmax = min(
-                self.theory.lmax("unlensed"), max(noise.experiment.lmax_sky, self.settings.lmax_unlensed)
-            )
-            iterated = iterated_response(
-                self.theory, noise.inverse_power, noise.components, self.lmax_phi, lmax, cross
-            )
-            self._wiener_weights[cross] = self.prior * iterated / (1 + self.prior * iterated)
-        return self._wiener_weights[cross]
+    @cached_property
+    def wiener_weight(self) -> NDArray:
+        """W_L, the fiducial response of the maximum to the true potential (Eq. 6), cross-only or not."""
+        noise = self.noise
+        lmax = min(self.theory.lmax("unlensed"), max(noise.experiment.lmax_sky, self.settings.lmax_unlensed))
+        delensing = Delensing(self.theory, noise.inverse_power, noise.components, self.lmax_phi, lmax)
+        ratio = self.prior * delensing.steps(cross=False)[-1].response[0]
+        return ratio / (1 + ratio)
 
     def lensing(self, wiener: WienerFilter, phi: Tensor | None, oversampling: float = FINE_GRID) -> Lensing:
         noise, lmax = self.noise, wiener.lmax_sky
@@ -108,7 +108,13 @@ class Posterior:
         self, legs: Legs, start: Tensor, mean_field: Tensor | None, recipe: Recipe
     ) -> tuple[Tensor, tuple[Iteration, ...]]:
         """Ascend in the potential over its posterior standard deviation, where the Hessian is near 1."""
-        sigma = np.sqrt(reciprocal(self.curvature))
+        big_l, wiener = np.arange(self.lmax_phi + 1), self.map_filter
+        drag = (
+            DRAG * wiener.leverage / 2 * big_l * (big_l + 1)
+            if recipe.secant and not wiener.in_data_space
+            else 0
+        )
+        sigma = np.sqrt(reciprocal(self.curvature + drag)) * (self.prior > 0)
         prior_share = sigma**2 * reciprocal(self.prior)
         history: list[Iteration] = []
         state: Tensor | None = None
@@ -116,6 +122,11 @@ class Posterior:
 
         def uphill(point: Tensor) -> Tensor:
             nonlocal state, cg_steps
+            size = self._worst_band(spectrum(point).cpu().numpy() * prior_share)
+            if not size < RUNAWAY:
+                raise ConvergenceError(
+                    f"The iteration diverged: the potential is {size:.3g} times its prior's size."
+                )
             lensing = self.lensing(self.map_filter, almxfl(point, sigma), recipe.oversampling)
             error = recipe.gradient_error(history[-1] if history else None)
             filtered = self.filtered(self.map_filter, legs, lensing, error, state)

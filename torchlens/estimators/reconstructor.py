@@ -18,6 +18,7 @@ from torchlens.estimators.posterior import CONVERGED, Posterior, Settings
 from torchlens.estimators.recipe import Recipe
 from torchlens.estimators.response import reciprocal
 from torchlens.estimators.split_algebra import Legs, checked_subset, legs, subsets
+from torchlens.model.apodisation import require_apodised
 from torchlens.model.beams import on_common_beam
 from torchlens.model.experiment import Experiment
 from torchlens.model.noise import noise_model
@@ -134,8 +135,9 @@ class Reconstructor:
         """The MAP. It stops within `tolerance` of the maximum, or after exactly `steps` steps."""
         plan = Recipe.named(recipe, tolerance, steps)
         estimators, chosen = self._legs(splits, cross, subset, plan.oversampling)
+        require_apodised(estimators.posterior.noise, self.theory)
         phi, mean, history = estimators.maximum(chosen, plan, self._given(mean_field))
-        weight = estimators.posterior.wiener_weight(cross)
+        weight = estimators.posterior.wiener_weight
         mean = None if mean is None else almxfl(mean, reciprocal(weight))
         return Estimate(almxfl(phi, reciprocal(weight)), phi, weight, None, mean, history)
 
@@ -186,6 +188,8 @@ class Reconstructor:
         names = [choose("estimator", name, ESTIMATORS) for name in estimators]
         count = data.n_splits if any("cross" in name for name in names) else 1
         grid = Recipe.named("fast").oversampling if any("map" in name for name in names) else None
+        if grid:
+            require_apodised(data.noise, self.theory)
         memory = max(
             reduction_memory(self.engine, self.experiment, data.noise.pixels, data.n_splits),
             estimate_memory(self.engine, self.experiment, self.settings, count, grid) + data.weighted.nbytes,

@@ -126,10 +126,3 @@ class Delensing:
             spectra = spectra_matrix(self._lens(left), start.components, len(start.spectra) - 1)
             steps.append(replace(start, spectra=spectra, weights=spectra, potential=left))
         return steps
-
-
-def iterated_response(
-    theory: Theory, inverse_noise: NDArray, components: str, lmax_phi: int, lmax_sky: int, cross: bool
-) -> NDArray:
-    """The gradient R_L on the spectra that the last delensing step leaves."""
-    return Delensing(theory, inverse_noise, components, lmax_phi, lmax_sky).steps(cross)[-1].response[0]

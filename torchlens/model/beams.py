@@ -10,7 +10,7 @@ from torchlens.model.noise import PixelNoise
 from torchlens.model.wiener import SkySystem, WienerFilter
 from torchlens.sphere import almxfl
 
-INPAINTING_TOLERANCE = 0.3
+INPAINTING_TOLERANCE = 0.05
 
 
 def on_common_beam(

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -272,9 +273,10 @@ class Experiment:
 
 def _curve(name: str, source: Any, lmax: int, lmin: int | None = None) -> NDArray:
     if isinstance(source, str | os.PathLike):
-        from torchlens.io import read_curve
+        from torchlens.io import read_curve, read_noise_curve
 
-        name, source = f"{name} in {source}", read_curve(source, lmin=lmin, lmax=lmax)
+        read = read_curve if name == "beam" else partial(read_noise_curve, field=name[-1].upper())
+        name, source = f"{name} in {source}", read(source, lmin=lmin, lmax=lmax)
     curve = np.array(source, dtype=float)
     if curve.ndim != 1 or not np.isfinite(curve).all():
         raise InputError(f"The {name} must be one array of finite values from l = 0.")

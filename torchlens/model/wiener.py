@@ -24,9 +24,9 @@ from torchlens.model.theory import Theory
 from torchlens.solvers.cg import System, conjugate_gradients
 from torchlens.sphere import dot
 
-MAX_STEPS = 5000
-# The pixel filter's errors gather at the mask's edges, where their power is this much above the mean.
-AT_EDGES = 10
+MAX_STEPS = 3000
+# The pixel filter's errors gather at the mask's edges, where they are this much above their rms.
+AT_EDGES = 3
 
 
 @dataclass
@@ -59,13 +59,13 @@ class WienerFilter:
         # for r is slow where lensing B modes stand far above the noise.
         self.in_data_space = isinstance(noise, IsotropicNoise) and "t" in noise.components
 
-        # The power of r times grad x that a unit error can cause.
         ell = np.arange(noise.lmax + 1)
         slopes = np.diagonal(lensed, 0, 1, 2).T @ ((2 * ell + 1) * ell * (ell + 1) / (4 * np.pi))
         errors = np.diagonal(self.lensed_filter, 0, 1, 2).T if self.in_data_space else noise.inverse_power
+        # The power of r times grad x that a unit error of the solution can cause.
         self.leverage = sum(
             slopes[part].sum() * errors[part].max() for _, part in spin_fields(noise.components)
-        ) * (1 if isinstance(noise, IsotropicNoise) else AT_EDGES)
+        )
 
     def solve(
         self, data: Tensor, lensing: Lensing, tolerance: float, start: Tensor | None = None
@@ -75,6 +75,7 @@ class WienerFilter:
         if isinstance(noise, IsotropicNoise) and lensing.phi is None:
             residual = multiply(isotropic_filter(self.spectra, noise.inverse_power) @ _unweigh(noise), data)
             return Filtered(multiply(self.spectra, residual), residual, None, [0] * len(data))
+        tolerance /= 1 if isinstance(noise, IsotropicNoise) else AT_EDGES
         system = (DataSystem if self.in_data_space else SkySystem)(self, lensing)
         return system.solve(data, tolerance, start)
 
@@ -114,11 +115,14 @@ class SkySystem(Whitened):
         # The image is kept as N^-1 (G z - d), so that r needs no further deflection.
         image = -data if start is None else self.forward(start).sub_(data)
         value = multiply(0 * self.design.sky.mT, data) if start is None else start
-        found = conjugate_gradients(
-            self, value, image, self.backward(value, image).neg_(), tolerance, MAX_STEPS
+        descent = self.backward(value, image).neg_()
+        # A start that is left as it is would resist every new deflection, so each takes one step.
+        found = conjugate_gradients(self, value, image, descent, tolerance, MAX_STEPS, min_steps=1)
+        # Over the pixel filter's many steps the image gathers rounding that the solver does not see.
+        left = (
+            found.residual if isinstance(self.noise, IsotropicNoise) else self.backward(value, image).neg_()
         )
-        residual = multiply(diagonal(-self.noise.transfer), image)
-        lag = multiply(self.design.unwhiten, found.residual)
+        residual, lag = multiply(diagonal(-self.noise.transfer), image), multiply(self.design.unwhiten, left)
         return Filtered(multiply(self.design.sky, value), residual, value, found.steps, lag)
 
     def observed(self, z: Tensor) -> Tensor:

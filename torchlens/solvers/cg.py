@@ -39,7 +39,13 @@ class Solution:
 
 
 def conjugate_gradients(
-    system: System, value: Tensor, image: Tensor, residual: Tensor, tolerance: float | Tensor, max_steps: int
+    system: System,
+    value: Tensor,
+    image: Tensor,
+    residual: Tensor,
+    tolerance: float | Tensor,
+    max_steps: int,
+    min_steps: int = 0,
 ) -> Solution:
     """Improve `value`, given its image and its residual `b - A value`. All three are updated in place.
 
@@ -58,7 +64,7 @@ def conjugate_gradients(
         error = product.sqrt().cpu()
         if not error.isfinite().all():
             raise ConvergenceError("Conjugate gradients diverged. Try precision='double'.")
-        going = (error > limit[active]).nonzero().flatten().tolist()
+        going = (error > limit[active] * (step >= min_steps)).nonzero().flatten().tolist()
         if len(going) < len(active) and residual is not left:
             left[active] = residual
         if not going:
