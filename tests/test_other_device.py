@@ -96,7 +96,9 @@ def test_a_card_gives_the_cpus_results(card, theory, experiment):
         sky = tl.simulate(theory, experiment, **backend)
         rec = tl.Reconstructor(theory, experiment, mean_field_sims=2, map_mean_field_sims=0, **backend)
         data = rec.prepare(sky.splits)
-        found = [sky.phi, rec.quadratic(data).phi, rec.iterative(data, steps=2).phi]
+        found = [sky.phi, rec.quadratic(data).phi, rec.gradient(data, sky.phi)]
+        if experiment.filter != "isotropic":  # whose MAP needs an apodised mask
+            found.append(rec.iterative(data, steps=2).phi)
         assert {alm.device.type for alm in found} == {backend["device"]}
         results.append([alm.cpu() for alm in found])
     assert max(map(apart, *results)) < 1e-3

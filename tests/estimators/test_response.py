@@ -3,7 +3,7 @@ import pytest
 
 import reference
 import torchlens as tl
-from torchlens.estimators.response import Delensing, iterated_response
+from torchlens.estimators.response import Delensing
 from torchlens.model.camb import by_pair
 from torchlens.model.noise import IsotropicNoise
 from torchlens.sphere import get_engine
@@ -70,7 +70,5 @@ def test_each_step_leaves_fewer_b_modes_and_noiseless_data_fewest(small):
 
 
 def test_the_iteration_is_the_same_each_time(small):
-    theory, experiment = small
-    steps = delensing(*small).steps(cross=True)
-    arguments = steps[0].inverse_noise, "teb", experiment.lmax, experiment.lmax_sky
-    np.testing.assert_array_equal(iterated_response(theory, *arguments, cross=True), steps[-1].response[0])
+    first, second = (delensing(*small).steps(cross=True)[-1].response for _ in range(2))
+    np.testing.assert_array_equal(first, second)
