@@ -32,15 +32,21 @@ def height(pixels, theta0, phi0):
     return np.cos(theta) * np.cos(theta0) + np.sin(theta) * np.sin(theta0) * np.cos(phi - phi0)
 
 
+def with_holes(mask):
+    """0.7 sources in each square degree, cut to 5' on CAR pixels of 2'."""
+    y, x = np.mgrid[-2:3, -2:3]
+    for j, i in np.random.default_rng(0).integers(3, np.subtract(mask.shape, 3), (mask.size // 1300, 2)):
+        mask[j - 2 : j + 3, i - 2 : i + 3] &= np.hypot(y, x) > 2.5
+    return mask
+
+
 def act_like(experiment):
     """Declinations -60 to 20 in pixels of 2', less the Galaxy and 5' holes, four times deeper in places."""
     k = experiment.shrink
     pixels = tl.Car(*enmap.band_geometry(np.radians([-60, 20]), res=np.radians(2 * k / 60), variant="fejer1"))
     theta, phi = pixels.angles()
     mask = np.abs(height(pixels, np.radians(62.9), np.radians(192.9))) > np.sin(np.radians(12))
-    y, x = np.mgrid[-2:3, -2:3]
-    for j, i in np.random.default_rng(0).integers(3, np.subtract(pixels.shape, 3), (20000 // k**2, 2)):
-        mask[j - 2 : j + 3, i - 2 : i + 3] &= np.hypot(y, x) > 2.5
+    mask = with_holes(mask)
     depth = (1 + 0.6 * np.sin(3 * phi) * np.cos(5 * theta)) * pixels.area / experiment.white_power()[0]
     return experiment.replace(mask=pixels.wrap(mask), ivar=pixels.wrap(depth))
 
@@ -51,6 +57,28 @@ def ragged(experiment):
     alm = [1, 1j] @ np.random.default_rng(0).normal(size=(2, hp.Alm.getsize(30)))
     mask = hp.alm2map(hp.almxfl(alm, (ell > 1) / (1.0 + ell) ** 2), pixels.nside) > 0
     return experiment.replace(mask=mask, ivar=tl.scan_ivar(experiment, pixels))
+
+
+def planck_like(experiment):
+    """A HEALPix sky less a Galaxy with a bulge and 60 sources, at a scanning satellite's depth."""
+    pixels = tl.Healpix(128)
+    theta, phi = pixels.angles()
+    mask = np.abs(np.cos(theta)) > 0.3 + 0.15 * np.cos(phi) + 0.05 * np.sin(5 * phi)
+    for direction in np.random.default_rng(1).normal(size=(60, 3)):
+        mask[
+            hp.query_disc(128, direction / np.linalg.norm(direction), np.radians(experiment.shrink / 10))
+        ] = False
+    return experiment.replace(mask=mask, ivar=tl.scan_ivar(experiment, pixels))
+
+
+def deep_field(experiment):
+    """One CAR field of 150 by 70 degrees with holes, whose depth falls tenfold towards its sides."""
+    k = experiment.shrink
+    shape, wcs = enmap.band_geometry(np.radians([-65, 5]), res=np.radians(2 * k / 60), variant="fejer1")
+    pixels = tl.Car(*enmap.slice_geometry(shape, wcs, np.s_[:, : shape[1] * 150 // 360]))
+    depth = (1.4 - 1.26 * np.linspace(-1, 1, pixels.nx) ** 2) * pixels.area / experiment.white_power()[0]
+    mask = with_holes(np.ones(pixels.shape, bool))
+    return experiment.replace(mask=pixels.wrap(mask), ivar=pixels.wrap(depth))
 
 
 def correlation(args):
@@ -112,7 +140,7 @@ def diagonal():
 def preconditioner(args):
     header("Case", "Mask", "Deflected", "Steps", "Seconds", "Diagonal: steps", "Seconds", "Ratio")
     for preset, k in (("s4-p", 20), ("act-t", 20)):
-        for survey in (act_like, ragged):
+        for survey in (planck_like, deep_field, act_like, ragged):
             theory, experiment = small(preset, k)
             experiment = survey(experiment)
             sky = tl.simulate(theory, experiment, 1)

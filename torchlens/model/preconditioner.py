@@ -23,6 +23,11 @@ Term = Callable[[Tensor, Tensor], None]
 
 # Blobs are made where the signal-to-noise ratio exceeds this, in widths that differ by this factor.
 SIGNAL_DOMINATED, WIDTH_RATIO = 3.0, 1.7
+# A component whose ratio never reaches this, such as lensing B, converges well enough without them.
+WORTH_BLOBS = 30.0
+# By spin: the narrowest blob's multipole over the last signal-dominated one; the share of the prior that
+# the blobs add up to; and a and n in a blob's weight, (1 + a chi^2)^-n. Found by trial.
+TUNING = {0: (0.5, 1.0, 0.5, 2), 2: (0.3, 0.3, 0.15, 1)}
 # The share of a field's lensing that is left after deflecting it back by minus the deflection, in power.
 SECOND_ORDER = 0.01
 # Deflecting back is worth its transforms when lensing makes a mode's chi^2 this many times its prior's.
@@ -102,6 +107,7 @@ class Blob:
 
     shape: NDArray  # in l, scaled so that the blobs of all widths and places add up to the prior
     footprint: NDArray  # smooths the data's weights into the blob's chi^2, over that of the prior
+    fading: list[float]
     rings: Transform
 
 
@@ -129,9 +135,9 @@ class Blobs:
         """How much freer the blob is at each place than at the mean depth."""
         engine, grid, lmax = self.noise.engine, blob.rings.grid, len(blob.footprint) - 1
         seen = engine.rings(grid, lmax).synthesis(almxfl(resize(moments, lmax), blob.footprint)).abs_()
-        # The square makes a blob that the data do see drop out, as blobs of other widths overlap it.
-        freedom = (1 + seen / 2) ** -2 - (1 + blob.footprint[0] * level / 2) ** -2
-        if freedom.max() * blob.footprint[0] * level < 0.5:
+        a, n = blob.fading
+        freedom = (1 + a * seen) ** -n - (1 + a * blob.footprint[0] * level) ** -n
+        if freedom.max() * blob.footprint[0] * level < 0.1:
             return None
         return freedom.clamp_(min=0).mul_(engine.tensor(np.repeat(grid.weights, grid.nphi)))
 
@@ -167,8 +173,9 @@ def _blobs_of(noise: PixelNoise, spin: int, precision: NDArray, level: NDArray) 
     """From narrow to wide, for a component of the observed sky with this prior precision."""
     ell = np.arange(len(precision), dtype=float)
     dominated = np.flatnonzero((precision > 0) & (level > SIGNAL_DOMINATED * precision))
-    finest = (0.3 if spin else 0.5) * dominated.max(initial=0)
-    if finest <= 1:
+    narrowest, strength, *fading = TUNING[spin]
+    finest = narrowest * dominated.max(initial=0)
+    if finest <= 1 or (level[dominated] / precision[dominated]).max() < WORTH_BLOBS:
         return []
     scales = finest / WIDTH_RATIO ** np.arange(np.log(finest) / np.log(WIDTH_RATIO))[:, None]
     derivative = np.sqrt(np.abs((ell - 1) * ell * (ell + 1) * (ell + 2))) if spin else 1
@@ -189,5 +196,5 @@ def _blobs_of(noise: PixelNoise, spin: int, precision: NDArray, level: NDArray) 
             profile = angles.correlation(shape[: lmax + 1], 0, spin) ** 2
             footprint = angles.spectrum(profile, 0, 0, min(2 * lmax, noise.lmax))
             rings = noise.engine.rings(noise.engine.lensing_grid(lmax), lmax)
-            blobs.append(Blob(shape * np.sqrt(count), footprint, rings))
+            blobs.append(Blob(shape * np.sqrt(strength * count), footprint, fading, rings))
     return sorted(blobs, key=lambda blob: -blob.rings.lmax)
