@@ -90,8 +90,8 @@ def test_the_responses_are_those_that_normalise_the_estimates(gradient_spectra):
     rec = tl.Reconstructor(theory, forecast.experiment, device="cpu", gradient_spectra=gradient_spectra)
     splits = rec.prepare(tl.simulate(theory, forecast.experiment, 2, device="cpu").splits)
     np.testing.assert_allclose(forecast.response("qe"), rec.quadratic(splits).response)
+    ratio = forecast.signal * forecast.response("map")
     for name in ("map", "map-cross"):
-        ratio = forecast.signal * forecast.response(name)
         np.testing.assert_allclose(ratio / (1 + ratio), rec.estimate(splits, name, steps=1).response)
 
 

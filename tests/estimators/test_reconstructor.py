@@ -101,6 +101,7 @@ def test_a_job_too_large_is_refused_before_it_starts(monkeypatch):
         ({"lmax_unlensed": 40}, "lmax_unlensed must be"),
         ({"lmax_unlensed": 300}, "spectra are too short"),
         ({"mean_field_sims": 1}, "mean_field_sims"),
+        ({"map_mean_field_sims": 1}, "unless 0"),
     ],
 )
 def test_bad_settings(options, words):

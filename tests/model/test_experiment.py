@@ -43,6 +43,8 @@ def test_an_ivar_sets_the_depth_where_the_sky_is_seen():
     ivar = tl.scan_ivar(PRESET, pixels)
     assert ivar.shape == (3, *pixels.shape) and 8 < ivar[0].max() / ivar[0].min() < 30
     np.testing.assert_allclose(PRESET.replace(ivar=ivar).white_power(), PRESET.white_power(), rtol=1e-5)
+    low = PRESET.replace(ivar=ivar, noise_curve_t=np.full(3001, 1e-9))
+    np.testing.assert_allclose(low.noise_power(3000), PRESET.noise_power(3000), rtol=1e-5)
     ivar[0, :768], ivar[1, 768:1536] = np.nan, hp.UNSEEN
     assert PRESET.replace(ivar=ivar).coverage.sky_fraction == pytest.approx(0.5)
 

@@ -70,7 +70,8 @@ class Reconstructor:
         )
         self.sims = (
             _whole("mean_field_sims", mean_field_sims, 0, 2, 10**5),
-            _whole("map_mean_field_sims", map_mean_field_sims, 0, 0, 10**5),
+            map_mean_field_sims
+            and _whole("map_mean_field_sims, unless 0,", map_mean_field_sims, 0, 2, 10**5),
         )
         theory.require("unlensed", self.settings.lmax_unlensed, "lmax_unlensed")
         theory.require("phi", self.settings.lmax_phi, "lmax_phi")

@@ -220,6 +220,8 @@ class Experiment:
         for component, white in zip(self.components, self.white_power(), strict=True):
             knee, slope, curve = (self._of(name, component) for name in ("knee", "slope", "noise_curve"))
             power = np.full(lmax + 1, white) if curve is None else curve[np.minimum(ell, curve.size - 1)]
+            if self.ivar is not None:  # a curve can only add to the pixels' own noise
+                power = np.maximum(power, white)
             rows.append(power + white * (knee / ell) ** slope)
         return np.array(rows)
 

@@ -22,6 +22,9 @@ from torchlens.solvers.cg import System, conjugate_gradients
 from torchlens.sphere import Engine, almxfl, dot, resize
 from torchlens.sphere.pixels import Pixels, Sampler
 
+# Of the alm found from a whole map, relative to their norm.
+ANALYSIS_ERROR = {"single": 5e-6, "double": 1e-13}
+
 
 class Noise(ABC):
     """Curves have shape `(components, lmax + 1)`."""
@@ -31,11 +34,8 @@ class Noise(ABC):
 
     def __init__(self, experiment: Experiment, engine: Engine, pixels: Pixels | None) -> None:
         self.experiment, self.engine, self.pixels = experiment, engine, pixels
-        self.components, self.lmax, self.coverage = (
-            experiment.components,
-            experiment.lmax,
-            experiment.coverage,
-        )
+        self.components, self.lmax = experiment.components, experiment.lmax
+        self.coverage = experiment.coverage
         self.used = experiment.ranges(self.lmax)
         self.transfer = self.used * experiment.common_beam(self.lmax)
         self.power = experiment.noise_power(self.lmax)
@@ -141,7 +141,7 @@ class IsotropicNoise(Noise):
         if not self.complete or self.sky_fraction < 1 - 1e-6:
             return almxfl(moments, self.window**-2)
         system = _Analysis(self)
-        tolerance = 10 * torch.finfo(self.engine.real).eps ** 0.9 * system.dot(moments, moments).sqrt()
+        tolerance = ANALYSIS_ERROR[self.engine.precision] * system.dot(moments, moments).sqrt()
         zero = torch.zeros_like(moments)
         return conjugate_gradients(system, zero, zero.clone(), moments, tolerance, 200).value
 

@@ -67,14 +67,9 @@ class Preconditioner:
         if lensing.phi is not None:
             # Lensing spreads such a sky into the band, by the deflection times its gradient.
             ell, matrix = np.arange(len(sky)), design.undeflected
-            big_l = np.arange(min(len(sky), len(spectrum(lensing.phi))))
-            spread = (
-                (2 * big_l + 1)
-                * big_l
-                * (big_l + 1)
-                * spectrum(lensing.phi).cpu().numpy()[big_l]
-                / (8 * np.pi)
-            )
+            potential = spectrum(lensing.phi).cpu().numpy()[: len(ell)]
+            big_l = ell[: len(potential)]
+            spread = (2 * big_l + 1) * big_l * (big_l + 1) * potential / (8 * np.pi)
             absorb = self.isotropic @ matrix.mT @ design.level @ design.beam
             seen = design.beam @ design.level @ design.beam
             unabsorbed = seen - design.beam @ design.level @ matrix @ absorb

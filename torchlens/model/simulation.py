@@ -46,7 +46,7 @@ class Simulator:
         experiment.require_same_sky(theory)
         self.theory, self.experiment, self.engine, self.pixels = theory, experiment, engine, pixels
         self.components, self.coverage = experiment.components, experiment.coverage
-        self.lmax_sky = min(experiment.lmax_sky, *map(theory.lmax, ("unlensed", "lensed", "phi")))
+        self.lmax_sky = min(experiment.lmax_sky, *map(theory.lmax, ("unlensed", "lensed")))
         # A mask couples the sky above lmax into the band, so such maps must hold it.
         self.lmax = experiment.lmax if self.coverage is None else self.lmax_sky
 
