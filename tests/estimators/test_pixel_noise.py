@@ -106,9 +106,9 @@ def test_pickup_in_the_stripes_plays_no_part_on_a_car_band(route):
     changes = []
     for stripes in ((3, 2), None):
         rec = tl.Reconstructor(theory, experiment.replace(stripes=stripes))
-        changes.append(
-            apart(*(rec.quadratic(maps, mean_field=False).phi for maps in (splits + pickup, splits)))
-        )
+        # On what the filter is given, since two solves differ by their tolerance.
+        dirty, clean = (rec.prepare(maps).weighted for maps in (splits + pickup, splits))
+        changes.append(float((dirty - clean).norm() / clean.norm()))
     assert changes[0] < 1e-3 and changes[1] > 0.1
 
 

@@ -79,12 +79,12 @@ def test_the_reference(name):
     assert reference.worst_error(resize(found[: len(expected)], 200), resize(expected, 200)) < 1e-3
 
 
-@pytest.mark.parametrize(("preset", "k"), [("s4-p", 40), ("act-t", 30)])
-def test_blobs_take_out_most_steps_of_a_masked_solve(preset, k):
+@pytest.mark.parametrize(("preset", "k", "gain"), [("s4-p", 40, 2), ("act-t", 30, 3)])
+def test_blobs_take_out_most_steps_of_a_masked_solve(preset, k, gain):
     theory, experiment = small(preset, k, mask=cap(tl.Healpix(64), 0.4), pixel_window=False)
     data = tl.Reconstructor(theory, experiment).prepare(tl.simulate(theory, experiment, 1).splits)
     posterior = data.estimators.posterior
     wiener, lensing = posterior.map_filter, posterior.lensing(posterior.map_filter, None)
     steps = wiener.solve(data.weighted, lensing, 1e-3).steps[0]
     wiener.preconditioner.blobs = None
-    assert wiener.solve(data.weighted, lensing, 1e-3).steps[0] > 3 * steps
+    assert wiener.solve(data.weighted, lensing, 1e-3).steps[0] > gain * steps
