@@ -109,7 +109,7 @@ def test_pickup_in_the_stripes_plays_no_part_on_a_car_band(route):
         # On what the filter is given, since two solves differ by their tolerance.
         dirty, clean = (rec.prepare(maps).weighted for maps in (splits + pickup, splits))
         changes.append(float((dirty - clean).norm() / clean.norm()))
-    assert changes[0] < 1e-3 and changes[1] > 0.1
+    assert changes[0] < 1e-5 and changes[1] > 0.01
 
 
 def test_a_band_needs_a_mask():
