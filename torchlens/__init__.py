@@ -7,7 +7,7 @@ from torchlens.errors import ConvergenceError, InputError, ResourceError, Torchl
 from torchlens.progress import progress_bars
 
 if TYPE_CHECKING:
-    from torchlens import sphere
+    from torchlens import bandpowers, sphere
     from torchlens.estimators.estimate import Estimate, Pairs
     from torchlens.estimators.forecast import Forecast
     from torchlens.estimators.reconstructor import Reconstructor
@@ -33,6 +33,7 @@ __all__ = [
     "Sky",
     "Theory",
     "TorchlensError",
+    "bandpowers",
     "progress_bars",
     "scan_ivar",
     "simulate",
@@ -55,7 +56,7 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("sphere", "io"):
+    if name in ("sphere", "io", "bandpowers"):
         return import_module(f"torchlens.{name}")
     for module, names in _LAZY.items():
         if name in names:

@@ -1,0 +1,1 @@
+"""Band powers: their estimation from splits, their covariance and its conditioning, and fits to them."""
