@@ -63,3 +63,13 @@ def task(name: str, total: int | None = None, announce: bool = False) -> Iterato
         _logged.reset(inner)
         if bars is not None and bar is not None:
             bars.remove_task(bar)
+
+
+@contextmanager
+def unlogged() -> Iterator[None]:
+    """Keep the tasks inside out of a log. On a terminal they keep their bars."""
+    logged = _logged.set(False)
+    try:
+        yield
+    finally:
+        _logged.reset(logged)

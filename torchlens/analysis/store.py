@@ -1,0 +1,150 @@
+"""Results of tasks, one HDF5 file each, found again by a key that covers all they depend on."""
+
+import io
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+import h5py
+import numpy as np
+
+from torchlens.analysis.digests import digest, file_digest
+from torchlens.errors import InputError, ResourceError, TorchlensError
+from torchlens.writing import PARTIAL, PathLike, atomic
+
+__all__ = ["Result", "Store", "Task", "UnusableResult", "digest", "file_digest"]
+
+FORMAT_VERSION = 1
+SMALL = 2**20  # bytes up to which `has` checks every number
+ABANDONED = 600  # seconds without a write, after which a writer is taken for dead
+
+Result = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One piece of work. `key` is a digest of all that it depends on; `inputs` are small arguments."""
+
+    kind: str
+    index: int
+    key: str
+    inputs: tuple = field(default=(), compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.index}"
+
+
+class UnusableResult(TorchlensError):
+    """A result is missing or damaged, and a rerun computes it."""
+
+
+class Store:
+    """The results under `folder/tasks`. Any number of processes may use it at once, with no locks."""
+
+    def __init__(self, folder: PathLike) -> None:
+        self.folder = Path(folder).expanduser().absolute()  # workers have their own working directory
+        self.tasks = self.folder / "tasks"
+
+    def path(self, task: Task) -> Path:
+        return self.tasks / quote(f"{task.kind}-{task.index:05d}-{task.key}.h5", safe="")
+
+    def has(self, task: Task) -> bool:
+        """Whether a whole result is there. Damage to the numbers of a large one shows only at `load`."""
+        try:
+            with self._open(task) as file:
+                if file.id.get_filesize() <= SMALL:
+                    for name in file:
+                        _checked(file[name])
+        except UnusableResult:
+            return False
+        return True
+
+    def seconds(self, task: Task) -> float:
+        """How long the task took."""
+        with self._open(task) as file:
+            return float(file.attrs["seconds"])
+
+    def load(self, task: Task, names: Iterable[str] | None = None) -> Result:
+        """The arrays with these names, or all. A damaged file is removed, so that a rerun replaces it."""
+        with self._open(task, discard=True) as file:
+            stored = {unquote(name): name for name in file}
+            wanted = list(stored if names is None else names)
+            result = {name: _checked(file[stored[name]]) for name in wanted if name in stored}
+        return {name: result[name] for name in wanted}  # an unknown name is a KeyError, and no damage
+
+    def save(self, task: Task, result: Result, seconds: float) -> None:
+        # HDF5 can crash when a write fails, so the file is built in memory. From format 1.10 on it has
+        # checksums of all its structure, except strings of variable length.
+        image = io.BytesIO()
+        with h5py.File(image, "w", libver=("v110", "v110"), track_order=True) as file:
+            file.attrs.update(format_version=FORMAT_VERSION, seconds=seconds, task=_identity(task))
+            for name, value in result.items():
+                dataset = file.create_dataset(quote(name, safe=""), data=(array := np.asarray(value)))
+                dataset.attrs["digest"] = np.bytes_(digest(array))
+        with atomic(self.path(task), overwrite=True) as partial:
+            partial.write_bytes(image.getbuffer())
+
+    def compute(self, task: Task, compute: Callable[[], Result]) -> Result:
+        """Compute, time and save."""
+        start = time.perf_counter()
+        result = {name: np.asarray(value) for name, value in compute().items()}
+        self.save(task, result, time.perf_counter() - start)
+        return result
+
+    def obtain(self, task: Task, compute: Callable[[], Result]) -> Result:
+        """The saved result, or else a new one, which is saved."""
+        with suppress(UnusableResult):
+            return self.load(task)
+        return self.compute(task, compute)
+
+    def plan(self, tasks: Iterable[Task]) -> None:
+        """Record every task of the run, those given to `obtain` too: all other results count as stale."""
+        with atomic(self.tasks / "plan.json", overwrite=True) as partial:
+            partial.write_text(json.dumps([(task.kind, int(task.index), task.key) for task in tasks]))
+
+    def stale(self, tasks: Iterable[Task]) -> dict[Path, int]:
+        """The files that these tasks do not use, with their sizes in bytes."""
+        used, found = {self.path(task) for task in tasks}, {}
+        for path in sorted({*self.tasks.glob("*.h5"), *self.tasks.glob(f"{PARTIAL}*")} - used):
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                if not path.name.startswith(PARTIAL) or time.time() - status.st_mtime > ABANDONED:
+                    found[path] = status.st_size
+        return found
+
+    @contextmanager
+    def _open(self, task: Task, discard: bool = False) -> Iterator[h5py.File]:
+        path = self.path(task)
+        try:
+            with h5py.File(path, "r", locking=False) as file:
+                version = file.attrs["format_version"]
+                if version == FORMAT_VERSION:
+                    if file.attrs["task"] != _identity(task):
+                        raise ValueError("it belongs to another task")
+                    yield file
+                    return
+        except FileNotFoundError:
+            raise UnusableResult(f"{path} is missing. Run again to compute it.") from None
+        except (OSError, KeyError, ValueError, RuntimeError) as error:
+            if getattr(error, "errno", None):  # the system's fault, and the file may well be good
+                raise ResourceError(f"{path} cannot be read: {error}") from error
+            if discard:
+                with suppress(OSError):
+                    path.unlink()
+            raise UnusableResult(f"{path} was damaged ({error}). Run again to recompute it.") from error
+        raise InputError(f"{path} has format version {version}, and this torchlens reads {FORMAT_VERSION}.")
+
+
+def _identity(task: Task) -> np.bytes_:
+    return np.bytes_(digest(task.kind, task.index, task.key))
+
+
+def _checked(dataset: h5py.Dataset) -> np.ndarray:
+    array = dataset[...]
+    if np.bytes_(digest(array)) != dataset.attrs["digest"]:
+        raise ValueError(f"the checksum of {unquote(dataset.name[1:])} is wrong")
+    return array
