@@ -105,15 +105,15 @@ class Filtering:
     def __init__(self, theory, experiment, sky, deflected, precision="single"):
         data = tl.Reconstructor(theory, experiment, precision=precision).prepare(sky.splits)
         self.posterior, self.legs = data.estimators.posterior, legs(data.weighted, data.weights, (0,), False)
-        self.wiener = self.posterior.map_filter if deflected else self.posterior.qe_filter
-        phi = data.noise.engine.tensor(sky.phi, complex=True) if deflected else None
-        self.lensing = self.posterior.lensing(self.wiener, phi, 1.2)
+        phi = data.noise.engine.tensor(sky.phi, complex=True)
+        self.form = self.posterior.deflected(phi, 1.2) if deflected else self.posterior.undeflected()
+        self.wiener, self.lensing = self.form.wiener, self.form.lensing
 
     def solve(self, error):
-        return self.posterior.filtered(self.wiener, self.legs, self.lensing, error)
+        return self.form.filter(self.legs.data, error)
 
     def gradient(self, found):
-        return self.lensing.gradient(found.residual, found.sky, self.posterior.lmax_phi, found.lag)[0]
+        return self.form.gradient(found)[0]
 
     def until(self, exact, target):
         """Steps and seconds, with set-up, of the loosest solve whose gradient is that close to `exact`."""

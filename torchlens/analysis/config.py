@@ -165,6 +165,23 @@ class ReconstructionSection(Section):
     map_mean_field_sims: int | None = None
 
 
+class RunSection(Section):
+    place = "under [run]"
+    simulations: Annotated[int, Field(ge=4, le=10**5)] = 100
+    rdn0_simulations: Annotated[int, Field(ge=0, le=10**5)] | None = None
+    n1_simulations: Annotated[int, Field(ge=0, le=10**5)] = 32
+    sim_seed: Annotated[int, Field(ge=0)] = 0
+    noise: Annotated[str, _one_of("noise", ("splits", "model"))] | None = None
+    sim_splits: File | None = None
+    sim_phi: File | None = None
+    sim_callback: File | None = None
+    first_sim: Annotated[int, Field(ge=0)] = 0
+    bins: Annotated[list[Count], Field(min_length=2)] | None = None
+    covariance: str | None = None
+    blind: Annotated[str, Field(min_length=1)] | None = Field(default=None, exclude=True, repr=False)
+    keep_kappa: bool = False
+
+
 class Config(Section):
     place = "at the top of the file, above every [table]"
     output: File = Path("out")
@@ -183,6 +200,7 @@ class Config(Section):
     data: DataSection | None = None
     simulation: SimulationSection = SimulationSection.model_construct()
     reconstruction: ReconstructionSection = ReconstructionSection.model_construct()
+    run: RunSection = RunSection.model_construct()
 
     @property
     def n_splits(self) -> int:
@@ -216,6 +234,7 @@ SECTIONS: tuple[type[Section], ...] = (
     DataSection,
     SimulationSection,
     ReconstructionSection,
+    RunSection,
 )
 
 
@@ -243,7 +262,7 @@ def parse_config(table: dict[str, Any], folder: Path | None = None) -> Config:
 
 def _explained(fault: Any) -> str:
     keys = [key for key in fault["loc"][:2] if isinstance(key, str)]
-    if keys and keys[0] in ("theory", "experiment", "data", "simulation", "reconstruction"):
+    if keys and keys[0] in ("theory", "experiment", "data", "simulation", "reconstruction", "run"):
         keys[0] = f"[{keys[0]}]"
     wrong = {"model_type": "It should be a table", "path_type": "It should be a file name in quotes"}
     if fault["type"] == "value_error":

@@ -39,6 +39,13 @@ seed = 0
 recipe = "fast"              # "paper" takes the five half steps of Legrand et al. (2025)
 #lmax_phi = 2000
 #mean_field = false          # by default it is simulated and subtracted, if the sky is masked or uneven
+
+# For `torchlens run`. docs/bandpowers.md lists every key.
+[run]
+simulations = 100            # raise it later, and the run is extended
+#bins = [8, 100, 300, 600, 1000, 2000]
+#blind = "a secret phrase"
+#keep_kappa = true           # also write each simulation's kappa, for cross-correlations
 """
 
 

@@ -11,14 +11,15 @@ from torch import Tensor
 
 from torchlens import progress
 from torchlens.errors import ConvergenceError
+from torchlens.estimators.bilinear import Bilinear
 from torchlens.estimators.estimate import Iteration
 from torchlens.estimators.recipe import FINE_GRID, Recipe
 from torchlens.estimators.response import Delensing, reciprocal, response
 from torchlens.estimators.split_algebra import Legs
-from torchlens.model.fields import Lensing, multiply, power
+from torchlens.model.fields import Lensing, power
 from torchlens.model.noise import Noise
 from torchlens.model.theory import Theory
-from torchlens.model.wiener import Filtered, WienerFilter, isotropic_filter
+from torchlens.model.wiener import WienerFilter, isotropic_filter
 from torchlens.solvers.lbfgs import ascend
 from torchlens.sphere import almxfl, dot, spectrum
 
@@ -90,19 +91,26 @@ class Posterior:
         grid = exact if phi is None else max(int(oversampling * lmax), self.lmax_phi)
         return Lensing(noise.engine, noise.components, lmax, noise.lmax, grid, phi)
 
-    def quadratic(self, legs: Legs, error: float) -> Tensor:
-        """The raw QE, gradient and curl: the gradient at no deflection, with lensed spectra."""
-        lensing = self.lensing(self.qe_filter, None)
-        filtered = self.filtered(self.qe_filter, legs, lensing, error)
+    def undeflected(self) -> Bilinear:
+        """The raw QE: the gradient at no deflection, with lensed spectra."""
+        wiener, reweighting = self.qe_filter, None
         if self.settings.gradient_spectra:
             weights = self.theory.matrix("gradient", self.noise.components, self.noise.lmax)
-            filtered.sky = multiply(weights @ power(self.qe_filter.spectra, -1), filtered.sky)
-        return self._gradient(legs, filtered, lensing)
+            reweighting = weights @ power(wiener.spectra, -1)
+        return Bilinear(wiener, self.lensing(wiener, None), self.lmax_phi, self._deflection, reweighting)
+
+    def deflected(self, phi: Tensor | None, oversampling: float = FINE_GRID) -> Bilinear:
+        """The gradient of the quadratic term of ln L at phi."""
+        lensing = self.lensing(self.map_filter, phi, oversampling)
+        return Bilinear(self.map_filter, lensing, self.lmax_phi, self._deflection)
+
+    def quadratic(self, legs: Legs, error: float) -> Tensor:
+        form = self.undeflected()
+        return form.gradient(form.filter(legs.data, error) if legs.filtered is None else legs.filtered())
 
     def gradient(self, legs: Legs, phi: Tensor | None, error: float) -> Tensor:
-        """Of the quadratic term of ln L, in the potential and its curl."""
-        lensing = self.lensing(self.map_filter, phi)
-        return self._gradient(legs, self.filtered(self.map_filter, legs, lensing, error), lensing)
+        form = self.deflected(phi)
+        return form.gradient(form.filter(legs.data, error))
 
     def maximum(
         self, legs: Legs, start: Tensor, mean_field: Tensor | None, recipe: Recipe
@@ -127,11 +135,11 @@ class Posterior:
                 raise ConvergenceError(
                     f"The iteration diverged: the potential is {size:.3g} times its prior's size."
                 )
-            lensing = self.lensing(self.map_filter, almxfl(point, sigma), recipe.oversampling)
+            form = self.deflected(almxfl(point, sigma), recipe.oversampling)
             error = recipe.gradient_error(history[-1] if history else None)
-            filtered = self.filtered(self.map_filter, legs, lensing, error, state)
+            filtered = form.filter(legs.data, error, state)
             state, cg_steps = filtered.state, tuple(filtered.steps)
-            gradient = self._gradient(legs, filtered, lensing)[0]
+            gradient = form.gradient(filtered)[0]
             if mean_field is not None:
                 gradient = gradient - mean_field
             return almxfl(gradient, sigma).sub_(almxfl(point, prior_share))
@@ -163,17 +171,11 @@ class Posterior:
         )
         return math.sqrt(means.max() / self.noise.sky_fraction)
 
-    def filtered(
-        self, wiener: WienerFilter, legs: Legs, lensing: Lensing, error: float, start: Tensor | None = None
-    ) -> Filtered:
-        """Filter until the gradient is off by about `error` posterior standard deviations per mode."""
+    @cached_property
+    def _deflection(self) -> float:
+        """The posterior variance of the deflection, in a typical mode."""
         big_l = np.arange(self.lmax_phi + 1)
-        deflection = np.average(big_l * (big_l + 1) * reciprocal(self.curvature), weights=2 * big_l + 1)
-        return wiener.solve(legs.data, lensing, error / math.sqrt(deflection * wiener.leverage / 2), start)
-
-    def _gradient(self, legs: Legs, filtered: Filtered, lensing: Lensing) -> Tensor:
-        lag = None if filtered.lag is None else legs.signed_(filtered.lag)
-        return lensing.gradient(legs.signed_(filtered.residual), filtered.sky, self.lmax_phi, lag)
+        return float(np.average(big_l * (big_l + 1) * reciprocal(self.curvature), weights=2 * big_l + 1))
 
     def _response(self, filtered: str, weights: str) -> NDArray:
         components, lmax = self.noise.components, self.noise.lmax

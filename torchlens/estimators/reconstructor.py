@@ -1,7 +1,7 @@
 """The public face of the estimators."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torchlens import ESTIMATORS, progress
 from torchlens.errors import InputError, choose
 from torchlens.estimators.cost import Cost, estimate_memory, reduction_memory, seconds_needed
 from torchlens.estimators.estimate import Estimate, Pairs
-from torchlens.estimators.mean_field import Estimators
+from torchlens.estimators.mean_field import QE_ERROR, Estimators
 from torchlens.estimators.posterior import CONVERGED, Posterior, Settings
 from torchlens.estimators.recipe import Recipe
 from torchlens.estimators.response import reciprocal
@@ -24,6 +24,7 @@ from torchlens.model.experiment import Experiment
 from torchlens.model.noise import noise_model
 from torchlens.model.splits import Data, inspected
 from torchlens.model.theory import Theory
+from torchlens.model.wiener import Filtered
 from torchlens.sphere import almxfl, get_engine, lmax_of
 from torchlens.sphere.memory import require_memory
 from torchlens.sphere.pixels import Pixels
@@ -34,6 +35,14 @@ class Prepared(Data):
     """Splits, with the estimators for their pixels."""
 
     estimators: Estimators = field(repr=False)
+    filtered: Filtered | None = field(default=None, repr=False)
+
+    def prefiltered(self) -> "Prepared":
+        """With each split through the QE's filter, if that takes a solve, so that no subset repeats it."""
+        if self.filtered is not None or not self.noise.experiment.pixel_filter:
+            return self
+        filtered = self.estimators.posterior.undeflected().filter(self.weighted, QE_ERROR)
+        return replace(self, filtered=replace(filtered, state=None))
 
 
 Splits = Prepared | ArrayLike | Tensor
@@ -80,8 +89,11 @@ class Reconstructor:
         self.engine = get_engine(device, engine, precision)
         self._last: tuple[Pixels | None, NDArray | None, Estimators] | None = None
 
-    def prepare(self, splits: Splits) -> Prepared:
-        """Check the splits and reduce them to alm. Every method takes the result in place of them."""
+    def prepare(self, splits: Splits, like: Prepared | None = None) -> Prepared:
+        """Check the splits and reduce them to alm. Every method takes the result in place of them.
+
+        With `like` they are a simulation of those data, and lose the same bad pixels.
+        """
         if isinstance(splits, Prepared):
             if splits.estimators.posterior.settings is not self.settings:
                 raise InputError("These splits were prepared by another Reconstructor.")
@@ -89,7 +101,9 @@ class Reconstructor:
         items, pixels, bad = inspected(splits, self.experiment)
         self.experiment.weights(len(items))
         self._require_memory(reduction_memory(self.engine, self.experiment, pixels, len(items)))
-        estimators = self._estimators(pixels, bad)
+        if like is not None:
+            like.require_match(len(items), pixels, bad)
+        estimators = self._estimators(pixels, bad) if like is None else like.estimators
         posterior = estimators.posterior
         weighted = []
         with progress.task("Transforming splits", len(items)) as advance:
@@ -162,7 +176,7 @@ class Reconstructor:
     ) -> Pairs:
         """The cross-only `qe` or `map` of every pair of splits, or of the halves of balanced partitions."""
         name = choose("estimator", estimator, ESTIMATORS).removesuffix("-cross") + "-cross"
-        data = self.prepare(splits)
+        data = self.prepare(splits).prefiltered()
         chosen, estimates = subsets(data.n_splits, partitions) or [(0,)], {}
         with progress.task("Pairs", len(chosen)) as advance:
             for subset in chosen:
@@ -204,7 +218,7 @@ class Reconstructor:
         indices = checked_subset(subset, data.n_splits)
         count = len(indices) if cross else 1
         self._require_memory(estimate_memory(self.engine, self.experiment, self.settings, count, grid))
-        return data.estimators, legs(data.weighted, data.weights, indices, cross)
+        return data.estimators, legs(data.weighted, data.weights, indices, cross, data.filtered)
 
     def _estimators(self, pixels: Pixels | None, bad: NDArray | None) -> Estimators:
         """The estimators for data on these pixels, with zero weight on the bad ones."""

@@ -1,7 +1,9 @@
 """The algebra of splits: which combinations of them enter an estimate, and which estimates a spectrum."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import combinations
+from functools import partial
+from itertools import combinations, groupby
 from math import comb
 
 import numpy as np
@@ -10,6 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchlens.errors import InputError
+from torchlens.model.fields import mixed
+from torchlens.model.wiener import Filtered
 from torchlens.sphere import spectrum
 
 Subset = tuple[int, ...]
@@ -21,13 +25,12 @@ class Legs:
 
     data: Tensor  # a batch of N^-1 d
     noise: float  # the noise power that does not cancel in that sum, in units of the co-add's
-
-    def signed_(self, residual: Tensor) -> Tensor:
-        residual[1:].neg_()
-        return residual
+    filtered: Callable[[], Filtered] | None = None  # gives them as the QE filters them, with no solve
 
 
-def legs(splits: Tensor, weights: NDArray, subset: Subset, cross: bool) -> Legs:
+def legs(
+    splits: Tensor, weights: NDArray, subset: Subset, cross: bool, filtered: Filtered | None = None
+) -> Legs:
     """The co-add of a subset, or its sum over pairs i != j with weights w_i w_j (Eq. 10).
 
     The matrix of pair weights is the square of one mean less those of n - 1 contrasts. A contrast holds
@@ -44,11 +47,8 @@ def legs(splits: Tensor, weights: NDArray, subset: Subset, cross: bool) -> Legs:
         mean = pairs.sum(1)
         values, vectors = np.linalg.eigh(np.outer(mean, mean) - pairs)
         rows, noise = np.vstack([mean, (vectors[:, 1:] * np.sqrt(values[1:])).T]), 0.0
-    data = splits.new_zeros(len(rows), *splits.shape[1:])
-    for row, out in zip(rows, data, strict=True):
-        for share, index in zip(row, subset, strict=True):
-            out.add_(splits[index], alpha=share)
-    return Legs(data, noise)
+    rows = rows @ np.eye(len(weights))[list(subset)]
+    return Legs(mixed(rows, splits), noise, None if filtered is None else partial(filtered.mixed, rows))
 
 
 def checked_subset(subset: object, n_splits: int) -> Subset:
@@ -79,16 +79,26 @@ def subsets(n_splits: int, partitions: int | None) -> list[Subset]:
     return sorted(halves)
 
 
+def disjoint(chosen: Iterable[Subset], weights: NDArray) -> dict[tuple[Subset, Subset], float]:
+    """Each two subsets that share no split, with their share of a cross-only spectrum."""
+    weight = {one: sum(weights[i] * weights[j] for i, j in combinations(one, 2)) for one in sorted(chosen)}
+    shares = {(a, b): weight[a] * weight[b] for a, b in combinations(weight, 2) if not set(a) & set(b)}
+    if not shares:
+        raise InputError(f"A cross-only spectrum needs at least four splits, and there are {len(weights)}.")
+    total = sum(shares.values())
+    return {pair: share / total for pair, share in shares.items()}
+
+
+def mean_spectrum(maps: dict[Subset, Tensor], shares: dict[tuple[Subset, Subset], float]) -> Tensor:
+    """The sum of the cross-spectra with these shares. Partners of one map are added first, which is cheap."""
+    terms = []
+    for one, group in groupby(shares, key=lambda pair: pair[0]):
+        terms.append(
+            spectrum(maps[one], torch.stack([shares[pair] * maps[pair[1]] for pair in group]).sum(0))
+        )
+    return torch.stack(terms).sum(0)
+
+
 def cross_only_spectrum(maps: dict[Subset, Tensor], weights: NDArray) -> Tensor:
     """The weighted mean of the cross-spectra of estimates that share no split (Eq. 18-20)."""
-    weight = {one: sum(weights[i] * weights[j] for i, j in combinations(one, 2)) for one in maps}
-    terms, total = [], 0.0
-    for one in maps:
-        others = [other for other in maps if other > one and not set(one) & set(other)]
-        if others:
-            partner = torch.stack([weight[other] * maps[other] for other in others]).sum(0)
-            terms.append(weight[one] * spectrum(maps[one], partner))
-            total += weight[one] * sum(weight[other] for other in others)
-    if not terms:
-        raise InputError(f"A cross-only spectrum needs at least four splits, and there are {len(weights)}.")
-    return torch.stack(terms).sum(0) / total
+    return mean_spectrum(maps, disjoint(maps, weights))

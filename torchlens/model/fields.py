@@ -60,6 +60,14 @@ def multiply(matrix: NDArray, alm: Tensor, out: Tensor | None = None) -> Tensor:
     return out
 
 
+def mixed(rows: NDArray, batch: Tensor) -> Tensor:
+    """A linear combination of the batch's items for each row."""
+    out = batch.new_zeros(len(rows), *batch.shape[1:])
+    for row, item in zip(*np.nonzero(rows), strict=True):
+        out[row].add_(batch[item], alpha=rows[row, item])
+    return out
+
+
 class Lensing:
     """The operator D: unlensed alm up to `lmax_in` to lensed alm up to `lmax_out`, through a grid.
 

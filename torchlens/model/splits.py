@@ -114,6 +114,16 @@ class Data:
         )
         return self._levels(self.noise.power * scatter / (self.n_splits - 1) * self._upper_half)
 
+    def require_match(self, n_splits: int, pixels: Pixels | None, bad: NDArray | None) -> None:
+        """Refuse a simulation that cannot be treated exactly as these data."""
+        if (n_splits, pixels) != (self.n_splits, self.noise.pixels):
+            raise InputError(
+                f"The simulation has {n_splits} splits as {pixels or 'alm'}, but the data have "
+                f"{self.n_splits} as {self.noise.pixels or 'alm'}."
+            )
+        if bad is not None and self.noise.coverage is not None and self.noise.coverage.mask[bad].any():
+            raise InputError("The simulation has NaN, infinite or UNSEEN pixels where the data have none.")
+
     def check_power(self, theory: Theory) -> None:
         """Refuse data that are not the sky in uK with COSMO polarisation."""
         noise = self.noise

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchlens.model.design import Design
-from torchlens.model.fields import Lensing, diagonal, multiply, power, spin_fields
+from torchlens.model.fields import Lensing, diagonal, mixed, multiply, power, spin_fields
 from torchlens.model.noise import IsotropicNoise, Noise
 from torchlens.model.preconditioner import Preconditioner
 from torchlens.model.theory import Theory
@@ -37,6 +37,11 @@ class Filtered:
     steps: list[int]
     # D^+ r - C^-1 x, which an exact solution would not have. Data-space solutions never do.
     lag: Tensor | None = None
+
+    def mixed(self, rows: NDArray) -> "Filtered":
+        """What the filter would give for these linear combinations of its batch."""
+        lag = None if self.lag is None else mixed(rows, self.lag)
+        return Filtered(mixed(rows, self.sky), mixed(rows, self.residual), None, [0] * len(rows), lag)
 
 
 def isotropic_filter(spectra: NDArray, inverse_noise: NDArray) -> NDArray:
