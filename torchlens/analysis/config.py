@@ -172,7 +172,7 @@ class RunSection(Section):
     n1_simulations: Annotated[int, Field(ge=0, le=10**5)] = 32
     sim_seed: Annotated[int, Field(ge=0)] = 0
     noise: Annotated[str, _one_of("noise", ("splits", "model"))] | None = None
-    sim_splits: File | None = None
+    sim_splits: Files | None = None
     sim_phi: File | None = None
     sim_callback: File | None = None
     first_sim: Annotated[int, Field(ge=0)] = 0

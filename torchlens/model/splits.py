@@ -107,12 +107,14 @@ class Data:
         """The same, measured from the differences of the splits."""
         if self.n_splits < 2:
             return {}
-        weights, splits = self.weights, self.weighted
-        mean = sum(weight * split for weight, split in zip(weights, splits, strict=True))
-        scatter = sum(
-            w * spectrum(split - mean).cpu().numpy() for w, split in zip(weights, splits, strict=True)
-        )
-        return self._levels(self.noise.power * scatter / (self.n_splits - 1) * self._upper_half)
+        return self._levels(self.noise.power * self.difference_power * self._upper_half)
+
+    @property
+    def difference_power(self) -> NDArray:
+        """The power of `N^-1` times the co-add's noise, from the differences of the splits."""
+        pairs = list(zip(self.weights, self.weighted, strict=True))
+        mean = sum(weight * split for weight, split in pairs)
+        return sum(w * spectrum(split - mean).cpu().numpy() for w, split in pairs) / (self.n_splits - 1)
 
     def require_match(self, n_splits: int, pixels: Pixels | None, bad: NDArray | None) -> None:
         """Refuse a simulation that cannot be treated exactly as these data."""
