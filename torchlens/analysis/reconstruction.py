@@ -102,7 +102,8 @@ class Reconstruction:
         for name in config.estimators:
             estimate = self.estimate(name)
             results.add_estimate(name, estimate)
-            self._write_kappa(name, estimate, overwrite)
+            cards = self.cards(name, estimate.mean_field is not None)
+            self.write_kappa(estimate.kappa, *kappa_files(config.output, name), cards, overwrite)
             del estimate
             yield name
         for kind in dict.fromkeys(name.removesuffix("-cross") for name in config.estimators if config.pairs):
@@ -129,22 +130,27 @@ class Reconstruction:
         )
         return parse_config(table).model_dump(mode="json", exclude_none=True)
 
-    def _write_kappa(self, name: str, estimate: Estimate, overwrite: bool) -> None:
-        kappa, sampler = estimate.kappa, self._sampler
-        cards = {
-            "CREATOR": f"torchlens {__version__}",
-            "QUANTITY": ("kappa", "L (L + 1) phi / 2, not filtered"),
+    def cards(self, name: str, mean_field: bool) -> dict[str, Any]:
+        """What the header of an estimator's map says."""
+        return {
             "ESTIMATE": (name, "the estimator"),
             "NORMALIZ": (NORMALISATION, "analytic response, no Monte Carlo correction"),
-            "MEANFLD": (estimate.mean_field is not None, "whether a mean field was subtracted"),
+            "MEANFLD": (mean_field, "whether a mean field was subtracted"),
             "NSPLITS": self.data.n_splits,
         }
+
+    def write_kappa(
+        self, kappa: Tensor, alm_file: Path, map_file: Path | None, cards: dict[str, Any], overwrite: bool
+    ) -> None:
+        quantity = ("kappa", "L (L + 1) phi / 2, not filtered")
+        cards = {"CREATOR": f"torchlens {__version__}", "QUANTITY": quantity} | cards
         shared: dict[str, Any] = {"names": ["KAPPA"], "units": "", "frame": self.frame, "pixel_window": False}
         shared |= {"shrink": self.config.shrink, "overwrite": overwrite}
-        alm_file, map_file = kappa_files(self.config.output, name)
         write_alm(alm_file, kappa, cards=cards | {"LMAX": lmax_of(kappa)}, **shared)
-        values = sampler.synthesis(resize(kappa, sampler.lmax)[None])
-        write_map(map_file, values, sampler.pixels, cards=cards | {"LMAX": sampler.lmax}, **shared)
+        if map_file is not None:
+            sampler = self._sampler
+            values = sampler.synthesis(resize(kappa.to(sampler.engine.device), sampler.lmax)[None])
+            write_map(map_file, values, sampler.pixels, cards=cards | {"LMAX": sampler.lmax}, **shared)
 
     @cached_property
     def _sampler(self) -> Sampler:
