@@ -8,10 +8,13 @@ from torchlens.progress import progress_bars
 
 if TYPE_CHECKING:
     from torchlens import bandpowers, sphere
+    from torchlens.analysis.run import run
+    from torchlens.bandpowers.result import BandPowers, Measurement, read_bandpowers
     from torchlens.estimators.estimate import Estimate, Pairs
     from torchlens.estimators.forecast import Forecast
     from torchlens.estimators.reconstructor import Reconstructor
     from torchlens.model.experiment import Experiment
+    from torchlens.model.layers import LensLayer, MapLayer, WienerLayer
     from torchlens.model.scan import scan_ivar
     from torchlens.model.simulation import Sky, simulate
     from torchlens.model.theory import Theory
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "ESTIMATORS",
+    "BandPowers",
     "Car",
     "ConvergenceError",
     "Estimate",
@@ -27,14 +31,20 @@ __all__ = [
     "Forecast",
     "Healpix",
     "InputError",
+    "LensLayer",
+    "MapLayer",
+    "Measurement",
     "Pairs",
     "Reconstructor",
     "ResourceError",
     "Sky",
     "Theory",
     "TorchlensError",
+    "WienerLayer",
     "bandpowers",
     "progress_bars",
+    "read_bandpowers",
+    "run",
     "scan_ivar",
     "simulate",
     "sphere",
@@ -44,10 +54,13 @@ ESTIMATORS = ("qe", "qe-cross", "map", "map-cross")
 
 # These import torch, which takes seconds, so they are loaded on first use.
 _LAZY = {
+    "analysis.run": ("run",),
+    "bandpowers.result": ("BandPowers", "Measurement", "read_bandpowers"),
     "estimators.estimate": ("Estimate", "Pairs"),
     "estimators.forecast": ("Forecast",),
     "estimators.reconstructor": ("Reconstructor",),
     "model.experiment": ("Experiment",),
+    "model.layers": ("LensLayer", "MapLayer", "WienerLayer"),
     "model.scan": ("scan_ivar",),
     "model.simulation": ("Sky", "simulate"),
     "model.theory": ("Theory",),

@@ -40,15 +40,27 @@ class Sky:
 
 
 class Simulator:
-    """Each field has its own random stream, so one seed is the same sky in every experiment."""
+    """Each field has its own random stream, so one seed is the same sky in every experiment.
 
-    def __init__(self, theory: Theory, experiment: Experiment, engine: Engine, pixels: Pixels | None) -> None:
+    `colour`, of shape `(components, lmax + 1)`, multiplies the experiment's noise power.
+    """
+
+    def __init__(
+        self,
+        theory: Theory,
+        experiment: Experiment,
+        engine: Engine,
+        pixels: Pixels | None,
+        colour: NDArray | None = None,
+    ) -> None:
         experiment.require_same_sky(theory)
         self.theory, self.experiment, self.engine, self.pixels = theory, experiment, engine, pixels
         self.components, self.coverage = experiment.components, experiment.coverage
         self.lmax_sky = min(experiment.lmax_sky, *map(theory.lmax, ("unlensed", "lensed")))
         # A mask couples the sky above lmax into the band, so such maps must hold it.
         self.lmax = experiment.lmax if self.coverage is None else self.lmax_sky
+        beyond = ((0, 0), (0, self.lmax - experiment.lmax))
+        self.colour = None if colour is None else np.pad(colour, beyond, "edge")
 
     def gaussian_sky(self, key: Key, kind: str, lmax: int) -> Tensor:
         """A batch of one sky with the `unlensed` or `lensed` spectra."""
@@ -57,10 +69,11 @@ class Simulator:
         count = np.flatnonzero(root.any(axis=(0, 1)))[-1] + 1
         return multiply(root[:, :, :count], white_alm((*key, "cmb"), count, lmax, self.engine))
 
-    def lensed_sky(self, key: Key) -> tuple[Tensor, Tensor]:
-        """A batch of one lensed sky, and its potential."""
+    def lensed_sky(self, key: Key, lens: Key | None = None) -> tuple[Tensor, Tensor]:
+        """A batch of one lensed sky, and its potential, which is that of the key `lens` if given."""
         lmax = self.lmax_sky
-        phi = almxfl(white_alm((*key, "phi"), 1, lmax, self.engine)[0, 0], np.sqrt(self.theory.phi))
+        white = white_alm((*(lens or key), "phi"), 1, lmax, self.engine)[0, 0]
+        phi = almxfl(white, np.sqrt(self.theory.phi))
         lensing = Lensing(self.engine, self.components, lmax, self.lmax, int(OVERSAMPLING * lmax), phi)
         return lensing(self.gaussian_sky(key, "unlensed", lmax)), phi
 
@@ -70,6 +83,8 @@ class Simulator:
         white = self.experiment.white_power()[:, None]
         smooth = self.experiment.noise_power(lmax) - (0 if self.coverage is None else white)
         smooth = noise * np.maximum(smooth, 0) * (np.arange(lmax + 1) >= 2)
+        if self.colour is not None:
+            smooth *= self.colour
         alm = almxfl(sky, beam)
         if smooth.any():
             draw = white_alm((*key, "noise"), count, lmax, self.engine)
@@ -80,8 +95,22 @@ class Simulator:
         maps = self._sampler.put(by_spin(self._sampler.synthesis, alm, self.components)[0])
         if self.coverage is not None and noise:
             draw = white_maps((*key, "pixels"), count, self.pixels.shape, self.engine)
-            maps.addcmul_(draw, self._pixel_scatter, value=noise**0.5)
+            maps.addcmul_(self._coloured(draw), self._pixel_scatter, value=noise**0.5)
         return maps
+
+    def _coloured(self, draw: Tensor) -> Tensor:
+        """White pixels with their power times `colour`. They are not yet scaled by the depth."""
+        if self.colour is None or self.pixels is None:
+            return draw
+        sampler, gain = self._bare_sampler, np.sqrt(self.colour)
+        root = sampler.take(np.broadcast_to(np.sqrt(self.pixels.area), self.pixels.shape))
+        alm = by_spin(sampler.adjoint, (sampler.take(draw) * root)[None], self.components)
+        change = by_spin(sampler.synthesis, almxfl(alm, gain - 1), self.components)[0]
+        return draw.add_(sampler.put(change.mul_(root)))
+
+    @cached_property
+    def _bare_sampler(self) -> Sampler:
+        return self.experiment.sampler(self.engine, self.pixels, self.experiment.lmax, window=False)
 
     @cached_property
     def _sampler(self) -> Sampler:

@@ -1,0 +1,241 @@
+"""The work of a run's tasks: reconstructing one sky, and one draw of each bias."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import fields, replace
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchlens import __version__
+from torchlens.analysis.config import Config
+from torchlens.analysis.reconstruction import Reconstruction
+from torchlens.analysis.skies import Callback, UserSkies
+from torchlens.analysis.store import Result, Store, Task, digest, file_digest
+from torchlens.errors import InputError
+from torchlens.estimators.forecast import Forecast
+from torchlens.estimators.local_response import sky_moments
+from torchlens.estimators.realisation import Realisation, n1_draw, rdn0_terms
+from torchlens.estimators.recipe import PAPER_STEPS
+from torchlens.estimators.reconstructor import Prepared
+from torchlens.estimators.split_algebra import Subset, disjoint, mean_spectrum, subsets
+from torchlens.model.mocks import Mocks, noise_colour
+from torchlens.sphere import resize, spectrum
+
+TEMPERATURE_STEPS = 3
+
+
+class Measuring:
+    """A job for the executor. Each process that gets it reads the inputs itself, once."""
+
+    def __init__(self, config: Config, callback: Callback | None = None) -> None:
+        self.config, self.user = config, UserSkies(config, callback)
+        self.store = Store(config.output)
+        self.keys = self._keys()
+        self.measured_noise = (config.run.noise or ("splits" if config.n_splits > 1 else "model")) == "splits"
+        self.draws = (
+            config.run.simulations if config.run.rdn0_simulations is None else config.run.rdn0_simulations
+        )
+        anisotropic = self.work.data.estimators.anisotropic or self.user.exist
+        self.has_mean_field = anisotropic and config.reconstruction.mean_field is not False
+
+        model, names = self.keys["model"], sorted(config.estimators)
+        self.setup = Task(
+            "setup", 0, digest(model, names, self.keys["data"] if self.measured_noise else None)
+        )
+        self.data = Task("data", 0, digest(model, names, self.keys["data"], self.draws > 0))
+
+    def __getstate__(self) -> dict[str, Any]:
+        cached = {name for name, item in vars(Measuring).items() if isinstance(item, cached_property)}
+        return {name: value for name, value in vars(self).items() if name not in cached}
+
+    def __call__(self, task: Task) -> Result:
+        if task.kind == "contents":
+            return {"digest": np.array(self.user.contents(task.index).encode())}
+        # Before anything is saved under a key, make sure that this process read what the key describes.
+        if "work" not in vars(self) and self._keys() != self.keys:
+            del self.work
+            raise InputError("An input file has changed since the run began. Run again.")
+        work: Callable[..., Result] = getattr(self, f"_{task.kind}")
+        return work(task.index, *task.inputs)
+
+    @cached_property
+    def work(self) -> Reconstruction:
+        # A run needs no `pairs = true` to use partitions.
+        pairs = self.config.reconstruction.partitions is not None
+        return Reconstruction(self.config.model_copy(update={"pairs": pairs}))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The MAP's normalisation depends on where it stops, so all skies stop after the same steps."""
+        steps = TEMPERATURE_STEPS if self.work.experiment.fields == "T" else PAPER_STEPS
+        options = self.work.options
+        return (
+            options
+            if "tolerance" in options or options["recipe"].lower() != "fast"
+            else {"steps": steps} | options
+        )
+
+    def shares(self, name: str) -> dict[tuple[Subset, Subset], float]:
+        """The pairs of subsets whose cross-spectra make up this estimator's spectrum."""
+        data, whole = self.work.data, tuple(range(self.config.n_splits))
+        if not name.endswith("cross"):
+            return {(whole, whole): 1.0}
+        return disjoint(subsets(data.n_splits, self.config.reconstruction.partitions), data.weights)
+
+    def _keys(self) -> dict[str, str]:
+        """Digests of the model and of the data, from their contents. The device does not matter."""
+        config, rec, noise = self.config, self.work.reconstructor, self.work.data.noise
+        maps = None if noise.coverage is None else (noise.coverage.mask, noise.coverage.ivar)
+        survey = {f.name: getattr(noise.experiment, f.name) for f in fields(noise.experiment) if f.init}
+        survey |= {"ivar": None, "mask": maps, "pixels": repr(noise.pixels), "splits": config.n_splits}
+        method = rec.settings, rec.sims, self.options, config.reconstruction.partitions
+        model = digest(__version__, rec.theory, survey, method, rec.engine.name, rec.engine.precision)
+        if config.data is None:
+            return {"model": model, "data": digest(config.simulation.seed), "reading": ""}
+        reading = digest({key: value for key, value in config.data.given().items() if key != "splits"})
+        contents = [file_digest(path) for path in config.data.splits]
+        return {"model": model, "data": digest(contents, reading), "reading": reading}
+
+    def _setup(self, _: int) -> Result:
+        """What all skies share: the noise, the analytic curves, and the mean field inside the estimators."""
+        rec, data, result = self.work.reconstructor, self.work.data, {}
+        if self.measured_noise:
+            result["colour"] = noise_colour(rec.theory, data)
+        options: dict[str, Any] = {"n_splits": data.n_splits, "pixels": self.work.pixels}
+        forecast = Forecast(rec.theory, data.noise.experiment, **self.config.settings, **options)
+        moments = cache(lambda iterative: sky_moments(data.estimators.posterior, iterative))
+        given = self.options["mean_field"]
+        mean = cache(lambda cross: rec.quadratic(data, cross, mean_field=given).mean_field)
+        for name in self.config.estimators:
+            curls = (False, True)[: 1 + name.startswith("qe")]
+            result[f"{name}/n0"] = np.nan_to_num([forecast.n0(name, curl) for curl in curls], posinf=0)
+            result[f"{name}/n1"] = np.array([forecast.n1(name, curl) for curl in curls])
+            result[f"{name}/moments"] = moments(name.startswith("map"))
+            if (found := mean(name.endswith("cross"))) is not None:
+                result[f"{name}/mean_field"] = found.numpy(force=True)
+        return result
+
+    def _data(self, _: int) -> Result:
+        return self._measure(self._observed, None, None, keep=True)
+
+    def _sky(self, index: int, contents: str | None) -> Result:
+        rec, data, keep = self.work.reconstructor, self.work.data, self.config.run.keep_kappa
+        if contents is None:
+            key = ("run", self.config.run.sim_seed, index)
+            sky, phi = self._mocks.simulator.lensed_sky(key)
+            data = replace(data, weighted=self._mocks.splits(sky, key, data.weights))
+            phi = resize(phi, rec.settings.lmax_phi)
+            del sky
+        else:
+            data, phi = self.user.sky(self.work, index, contents)
+        result = self._measure(self._prefiltered(data), phi, index, keep or self.has_mean_field)
+        return (
+            result | {"input": spectrum(phi).cpu().numpy()} | ({"phi": phi.numpy(force=True)} if keep else {})
+        )
+
+    def _rdn0(self, index: int) -> Result:
+        result = {}
+        for name in self.config.estimators:
+            potentials = {}
+            if name.startswith("map"):
+                names = {subset: f"{name}/potential/{subset}" for subset in self._pair(name, index)}
+                stored, engine = self.store.load(self.data, names.values()), self.work.reconstructor.engine
+                potentials = {
+                    subset: engine.tensor(stored[key], complex=True) for subset, key in names.items()
+                }
+            result[f"{name}/rdn0"] = self._draw(name, index, self._observed, potentials)
+        return result
+
+    def _n1(self, index: int) -> Result:
+        key = ("n1", self.config.run.sim_seed, index)
+        return {"n1": n1_draw(self.work.data.estimators.posterior, self._mocks, key)}
+
+    def _measure(self, data: Prepared, phi: Tensor | None, index: int | None, keep: bool) -> Result:
+        """Every estimator's raw spectrum of one sky: the data, or the simulation `index` lensed by phi."""
+        rec, result = self.work.reconstructor, dict[str, Any]()
+        for name in self.config.estimators:
+            shares, weights = self.shares(name), defaultdict[Subset, float](float)
+            for pair, share in shares.items():
+                for subset in pair:
+                    weights[subset] += share / 2
+            options = self.options | {"mean_field": self.shared.get(f"{name}/mean_field", False)}
+            maps, potentials, distances = {}, {}, []
+            for subset in weights:
+                found = rec.estimate(data, name, subset=subset, **options)
+                maps[subset] = torch.stack([alm for alm in (found.phi, found.curl) if alm is not None])
+                if found.history:
+                    potentials[subset] = found.phi_wiener
+                    distances.append([step.distance for step in found.history])
+                del found
+            mean = torch.stack([weight * maps[subset] for subset, weight in weights.items()]).sum(0)
+            part = {
+                "raw": mean_spectrum(maps, shares),
+                "power": spectrum(mean[0]),
+                "map": mean if keep else None,
+            }
+            del maps
+            if distances:
+                part["distances"] = torch.tensor([[*row[: min(map(len, distances))]] for row in distances])
+            if phi is not None and index is not None:
+                part["cross"] = spectrum(mean[0], phi)
+                if self.draws:
+                    result |= self._realised(name, index, data, potentials)
+            elif self.draws:
+                part |= {f"potential/{subset}": alm for subset, alm in potentials.items()}
+            result |= {
+                f"{name}/{key}": value.numpy(force=True) for key, value in part.items() if value is not None
+            }
+        return result
+
+    def _realised(self, name: str, index: int, data: Prepared, potentials: dict[Subset, Tensor]) -> Result:
+        """A simulation's own draw of RDN0, and the spectra of its filtered fields."""
+        shares, delensed = self.shares(name), {}
+
+        def realise(subset: Subset) -> Realisation:
+            found = Realisation(data, subset, potentials.get(subset))
+            delensed[subset] = found.delensed()
+            return found
+
+        draw = rdn0_terms(realise, self._pair(name, index), self._mocks, self._draw_key(index))
+        for subset in {subset for pair in shares for subset in pair} - set(delensed):
+            realise(subset)
+        count = len(data.noise.components)
+        filtered = np.zeros((data.noise.lmax + 1, count, count))
+        for (a, b), share in shares.items():
+            for row in range(count):
+                filtered[:, row] += share * spectrum(delensed[b], delensed[a][row]).cpu().numpy().T
+        return {f"{name}/rdn0": draw, f"{name}/filtered": (filtered + filtered.mT) / 2}
+
+    def _draw(self, name: str, index: int, data: Prepared, potentials: dict[Subset, Tensor]) -> NDArray:
+        pair, key = self._pair(name, index), self._draw_key(index)
+        return rdn0_terms(
+            lambda subset: Realisation(data, subset, potentials.get(subset)), pair, self._mocks, key
+        )
+
+    def _pair(self, name: str, index: int) -> tuple[Subset, Subset]:
+        """A draw's scatter is that of its simulations, so each takes one pair of subsets, in turn."""
+        pairs = list(self.shares(name))
+        return pairs[index % len(pairs)]
+
+    def _draw_key(self, index: int) -> tuple[str, int, int]:
+        return "rdn0", self.config.run.sim_seed, index
+
+    def _prefiltered(self, data: Prepared) -> Prepared:
+        return data.prefiltered() if any(name.endswith("cross") for name in self.config.estimators) else data
+
+    @cached_property
+    def _observed(self) -> Prepared:
+        return self._prefiltered(self.work.data)
+
+    @cached_property
+    def shared(self) -> Result:
+        return self.store.obtain(self.setup, lambda: self._setup(0))
+
+    @cached_property
+    def _mocks(self) -> Mocks:
+        return Mocks(self.work.reconstructor.theory, self.work.data.noise, self.shared.get("colour"))

@@ -1,0 +1,215 @@
+"""A whole run: plan its tasks, have them done, and write the band powers and maps."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchlens import __version__, progress
+from torchlens.analysis.collection import Collected, Plan
+from torchlens.analysis.config import Config, load_config, parse_config
+from torchlens.analysis.executors import Executor
+from torchlens.analysis.measurement import Measuring
+from torchlens.analysis.outputs import kappa_files, require_writable
+from torchlens.analysis.skies import Callback
+from torchlens.analysis.store import Task, digest
+from torchlens.bandpowers.binning import Bins, bin_edges, to_kappa
+from torchlens.bandpowers.debiasing import blinded, debiased
+from torchlens.bandpowers.lensing_covariance import DEFAULT, SCHEMES
+from torchlens.bandpowers.result import Measurement
+from torchlens.errors import InputError, ResourceError, choose
+from torchlens.model.simulation import convergence
+from torchlens.sphere import n_alm
+from torchlens.sphere.memory import GIB
+from torchlens.writing import PathLike
+
+BANDPOWERS, MAPS, SIMULATIONS = "bandpowers.h5", "maps", "simulations"
+# A MAP that stops this close to its maximum is converged to 0.3% in band power.
+CONVERGED = 0.002
+FILE_OVERHEAD = 20_000  # bytes
+
+
+def _check_settings(config: Config) -> None:
+    """The mistakes that need no data to be seen."""
+    section, tolerance = config.run, config.reconstruction.tolerance
+    if config.n_splits < 4 and any(name.endswith("cross") for name in config.estimators):
+        raise InputError(
+            f"A cross-only spectrum needs at least four splits, and there are {config.n_splits}. "
+            'Set estimators = ["qe", "map"].'
+        )
+    if section.noise == "splits" and config.n_splits < 2:
+        raise InputError('One split cannot show its noise. Set `[run] noise = "model"`.')
+    if tolerance is not None and tolerance > CONVERGED and any("map" in name for name in config.estimators):
+        raise InputError(
+            "In a run, the data and the simulations must stop alike. Give `[reconstruction] steps`, or a "
+            f"`tolerance` of at most {CONVERGED}."
+        )
+    for name in ("rdn0_simulations", "n1_simulations"):
+        if getattr(section, name) == 1:
+            raise InputError(f"`[run] {name}` must be 0, for none, or at least 2.")
+    require_writable([config.output / BANDPOWERS], overwrite=True)
+
+
+class Run:
+    """Making one reads and checks every input. Nothing is computed or written until `execute`."""
+
+    def __init__(self, config: Config, simulations: Callback | None = None) -> None:
+        _check_settings(config)
+        self.config, section = config, config.run
+        self.scheme = choose("`[run] covariance`", section.covariance or DEFAULT, SCHEMES)
+        self.job = job = Measuring(config, simulations)
+        self.work, posterior = job.work, job.work.data.estimators.posterior
+        edges = bin_edges(section.bins, posterior.lmax_phi, config.shrink)
+        self.bins = Bins.weighted(edges, posterior.prior, posterior.qe_response[0])
+        if self.scheme == "none" and section.simulations < len(edges) + 2:
+            raise InputError(f"A raw covariance of {len(edges) - 1} bins needs {len(edges) + 2} simulations.")
+        count = section.simulations if job.user.in_files else 0
+        self._contents = [Task("contents", index, job.user.stamp(index)) for index in range(count)]
+
+    def disk(self) -> tuple[int, int]:
+        """Roughly, the bytes of all results, and those still to be written."""
+        config, job, settings = self.config, self.job, self.work.reconstructor.settings
+        alm, curve = n_alm(settings.lmax_phi) * self.work.data.weighted.itemsize, 8 * (settings.lmax_phi + 1)
+        names, count, keep = config.estimators, config.run.simulations, config.run.keep_kappa
+        maps = sum(2 if name.startswith("qe") or job.options.get("curl") else 1 for name in names)
+        pairs = sum(len({s for pair in job.shares(name) for s in pair}) for name in names if "map" in name)
+        small = FILE_OVERHEAD + len(names) * (9 + len(self.work.experiment.components) ** 2) * curve
+        sky = small + alm * (maps * (job.has_mean_field or keep) + keep)
+        # A FITS alm has an index column too, and a map up to three times the numbers.
+        written = 1.5 * alm * (len(names) * 6 + keep * count * (len(names) + 1))
+        tasks = (
+            count * sky
+            + (job.draws + config.run.n1_simulations) * small / 2
+            + alm * (maps + pairs + len(names))
+        )
+        # Which results the user's skies need is known only once they are read, so then all count.
+        paths = job.store.tasks.glob("*.h5") if job.user.exist else map(job.store.path, self._plan().skies)
+        done = sum(path.stat().st_size for path in paths if path.exists())
+        return int(tasks + written), int(max(tasks - done, 0) + written)
+
+    def execute(
+        self, workers: int | None = None, scheduler: str | None = None, shard: tuple[int, int] | None = None
+    ) -> Measurement | None:
+        """Do what is missing and write the results. A shard does only its share, and returns None."""
+        job, store = self.job, self.job.store
+        needed, output = self.disk()[1], self.config.output.absolute()
+        free = shutil.disk_usage(next(path for path in (output, *output.parents) if path.exists())).free
+        if needed > free:
+            raise ResourceError(
+                f"This run needs about {needed / GIB:.1f} GiB more in {output}, where {free / GIB:.1f} are "
+                "free. Lower `[reconstruction] lmax_phi`, list fewer estimators or choose another `output`."
+            )
+        with Executor(store, workers, scheduler, shard, self.config.device) as executor:
+            executor.run(job, self._contents, shared=True)
+            plan = self._plan()
+            # RDN0 and skies alternate, so that an early estimate of the time left has seen both.
+            rest = sorted([*plan.skies, *plan.draws, *plan.n1], key=lambda task: task.index)
+            store.plan([*self._contents, job.setup, job.data, *rest])
+            executor.run(job, [job.setup], shared=True)
+            executor.run(job, [job.data], shared=True)
+            for tasks in [rest] if shard is None else [plan.skies, plan.draws, plan.n1]:
+                executor.run(job, tasks)
+            return None if shard is not None else self._collect(plan)
+
+    def _plan(self) -> Plan:
+        job, section = self.job, self.config.run
+        base = job.setup.key, section.sim_seed
+        kept = job.has_mean_field, section.keep_kappa, job.draws > 0, job.keys["reading"] * job.user.in_files
+        skies = [
+            Task("sky", index, digest(base, kept, contents), (contents,))
+            for index, contents in enumerate(self._sky_contents())
+        ]
+        draws = [Task("rdn0", index, digest(base, job.data.key)) for index in range(job.draws)]
+        count = section.n1_simulations * any(name.startswith("qe") for name in self.config.estimators)
+        n1 = [Task("n1", index, digest(job.keys["model"], section.sim_seed)) for index in range(count)]
+        return Plan(skies, draws, n1)
+
+    def _sky_contents(self) -> Iterator[str | None]:
+        user, count = self.job.user, self.config.run.simulations
+        if user.in_files:
+            yield from (self.job.store.load(task)["digest"].item().decode() for task in self._contents)
+        elif user.exist:  # only its output can tell whether a function has changed
+            with progress.task("Checking the simulations", count) as advance:
+                for index in range(count):
+                    yield user.contents(index)
+                    advance(1, "")
+        else:
+            yield from [None] * count
+
+    def _collect(self, plan: Plan) -> Measurement:
+        config, job, bins, work = self.config, self.job, self.bins, self.work
+        posterior, phrase = work.data.estimators.posterior, config.run.blind
+        resolved = work.resolved_config()
+        resolved["reconstruction"] |= {key: job.options[key] for key in ("steps",) if key in job.options}
+        resolved["run"] |= {"rdn0_simulations": job.draws, "covariance": self.scheme}
+        resolved["run"]["noise"] = "splits" if job.measured_noise else "model"
+        result = Measurement(
+            version=__version__,
+            key=digest(job.data, plan, bins.edges, self.scheme)[:16],
+            config=resolved,
+            shrink=config.shrink,
+            blinded=phrase is not None,
+            sky_fraction=work.data.sky_fraction,
+            edges=bins.edges,
+            multipoles=bins.multipoles,
+            windows=bins.windows,
+            signal=posterior.prior * to_kappa(posterior.lmax_phi),
+            noise_colour=job.shared.get("colour"),
+        )
+        with progress.task("Collecting", len(config.estimators)) as advance:
+            for name in config.estimators:
+                found = Collected(job, plan, name)
+                bands, *curl = (
+                    debiased(spectra, bins, found.sky_fraction, self.scheme, config.shrink)
+                    for spectra in found.spectra()
+                )
+                multipoles = config.shrink * bins.multipoles
+                result.estimators[name] = bands if phrase is None else blinded(bands, multipoles, phrase)
+                result.curls.update((name, rows) for rows in curl)
+                result.normalisation[name] = found.factor
+                if name.startswith("map"):
+                    result.convergence[name] = found.convergence()
+                self._write_maps(found, result.key)
+                advance(1, name)
+        for task in plan.skies if config.run.keep_kappa else ():
+            kappa = convergence(torch.from_numpy(job.store.load(task, ["phi"])["phi"]))
+            work.write_kappa(kappa, self._simulation_file("input", task), None, {"RUNKEY": result.key}, True)
+        result.save(config.output / BANDPOWERS)
+        return result
+
+    def _write_maps(self, found: Collected, key: str) -> None:
+        name, folder, write = found.name, self.config.output / MAPS, self.work.write_kappa
+        cards = self.work.cards(name, found.mean_field is not None) | {"RUNKEY": key}
+        cards["NORMALIZ"] = ("monte carlo", "analytic response times Monte Carlo correction")
+        write(found.kappa(self.job.data), *kappa_files(folder, name), cards, True)
+        mean_field, path = found.mean_field_kappa(), folder / f"{name}_mean_field_alm.fits"
+        if mean_field is not None:
+            write(mean_field, path, None, cards, True)
+        for task in found.plan.skies if self.config.run.keep_kappa else ():
+            write(found.kappa(task), self._simulation_file(name, task), None, cards, True)
+
+    def _simulation_file(self, name: str, task: Task) -> Path:
+        number = task.index + self.config.run.first_sim * self.job.user.exist
+        return self.config.output / SIMULATIONS / f"{name}_kappa_alm_{number:04d}.fits"
+
+
+def run(
+    config: PathLike | dict[str, Any],
+    *,
+    simulations: Callback | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    shard: tuple[int, int] | None = None,
+    device: str | None = None,
+) -> Measurement | None:
+    """From splits to debiased band powers, as `torchlens run` does. `config` is a file or its tables.
+
+    `simulations(number)` returns `(splits, phi)` of the user's own simulation with that number.
+    """
+    if isinstance(config, dict):
+        settings = parse_config(config | ({} if device is None else {"device": device}), Path.cwd())
+    else:
+        settings = load_config(config, device=device)
+    return Run(settings, simulations).execute(workers, scheduler, shard)

@@ -1,0 +1,100 @@
+"""The biases of a lensing spectrum that are found by pairing a sky with simulations: RDN0 and N1."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchlens.estimators.bilinear import Bilinear
+from torchlens.estimators.mean_field import QE_ERROR
+from torchlens.estimators.posterior import Posterior
+from torchlens.estimators.recipe import COARSE_GRID
+from torchlens.estimators.reconstructor import Prepared
+from torchlens.estimators.response import reciprocal
+from torchlens.estimators.split_algebra import Subset, legs
+from torchlens.model.mocks import Mocks
+from torchlens.model.random import Key
+from torchlens.model.wiener import Filtered
+from torchlens.sphere import almxfl, resize, spectrum
+
+# What the MAP's filter may leave in a gradient here, in posterior standard deviations per mode.
+MAP_ERROR = 0.03
+
+
+class Realisation:
+    """One sky's co-add of some splits, filtered at a fixed deflection: its own MAP, or none for the QE."""
+
+    def __init__(self, data: Prepared, subset: Subset, potential: Tensor | None) -> None:
+        posterior = data.estimators.posterior
+        chosen = legs(data.weighted, data.weights, subset, False, data.filtered)
+        self.quadratic = potential is None
+        if potential is None:
+            self.form, self.error, self.response = posterior.undeflected(), QE_ERROR, posterior.qe_response
+        else:
+            self.form, self.error = posterior.deflected(potential, COARSE_GRID), MAP_ERROR
+            weight = posterior.wiener_weight
+            self.response = weight * reciprocal(posterior.prior * (1 - weight))
+        known = chosen.filtered if self.quadratic else None
+        self.filtered = self.form.filter(chosen.data, self.error) if known is None else known()
+
+    def delensed(self) -> Tensor:
+        """The inverse-variance-filtered sky in the unlensed frame, whose spectra set the Gaussian bias."""
+        filtered, lensing = self.filtered, self.form.lensing
+        residual = lensing.adjoint(filtered.residual)
+        return resize(residual if filtered.lag is None else residual - filtered.lag, lensing.lensed.lmax)[0]
+
+    def with_simulations(self, mocks: Mocks, key: Key, noise: float) -> Tensor:
+        """The normalised estimates from this sky and a simulation, and from that and a second one."""
+
+        def simulated(index: int) -> Tensor:
+            simulator, own = mocks.simulator, (*key, index)
+            if self.quadratic:  # only their two-point function matters
+                return mocks.observed(simulator.gaussian_sky(own, "lensed", simulator.lmax), own, noise)
+            sky = simulator.gaussian_sky(own, "unlensed", self.form.wiener.lmax_sky)
+            return mocks.observed(self.form.lensing(sky), own, noise)
+
+        filtered = joined(
+            self.filtered, self.form.filter(torch.cat([simulated(0), simulated(1)]), self.error)
+        )
+        estimates = torch.stack([symmetrised(self.form, filtered, 1, other) for other in (0, 2)])
+        return almxfl(estimates, reciprocal(self.response))
+
+
+def rdn0_terms(
+    realise: Callable[[Subset], Realisation], pair: tuple[Subset, Subset], mocks: Mocks, key: Key
+) -> NDArray:
+    """`4 C(ds)` and `2 C(ss')`, whose difference is one draw of RDN0: `(2, gradient and curl, L)`.
+
+    A cross-only spectrum pairs disjoint subsets. Each sees the same noiseless skies through its own
+    deflection, so that no noise meets itself, in the data's legs or in the lenses.
+    """
+    noise = float(pair[0] == pair[1])
+    estimates = [realise(subset).with_simulations(mocks, key, noise) for subset in dict.fromkeys(pair)]
+    return spectrum(estimates[0], estimates[-1]).cpu().numpy() * np.array([4, 2])[:, None, None]
+
+
+def n1_draw(posterior: Posterior, mocks: Mocks, key: Key) -> NDArray:
+    """The QE's N1, gradient and curl: what sharing a potential adds to `2 C(ss')`, for skies without noise.
+
+    The second sky is lensed by both potentials, which cancels much of the scatter of N0.
+    """
+    first, second, form = (*key, 0), (*key, 1), posterior.undeflected()
+    pairs = (first, first), (second, first), (second, second)
+    skies = [mocks.observed(mocks.simulator.lensed_sky(cmb, lens)[0], key, 0.0) for cmb, lens in pairs]
+    filtered = form.filter(torch.cat(skies), QE_ERROR)
+    shared, apart = (spectrum(symmetrised(form, filtered, 0, other)).cpu().numpy() for other in (1, 2))
+    return 2 * (shared - apart) * reciprocal(posterior.qe_response) ** 2
+
+
+def symmetrised(form: Bilinear, filtered: Filtered, a: int, b: int) -> Tensor:
+    """`[g(a, b) + g(b, a)] / 2` for two items of a batch, as a difference of squares."""
+    unit = np.eye(len(filtered.sky))
+    return form.gradient(filtered.mixed(np.array([unit[a] + unit[b], unit[a] - unit[b]]) / 2))
+
+
+def joined(first: Filtered, second: Filtered) -> Filtered:
+    lag = None if first.lag is None or second.lag is None else torch.cat([first.lag, second.lag])
+    sky, residual = torch.cat([first.sky, second.sky]), torch.cat([first.residual, second.residual])
+    return Filtered(sky, residual, None, first.steps + second.steps, lag)
