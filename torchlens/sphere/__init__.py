@@ -6,6 +6,7 @@ from torch import Tensor
 
 from torchlens.errors import InputError
 from torchlens.sphere.alm import almxfl, dot, lmax_of, n_alm, resize, spectrum
+from torchlens.sphere.autograd import keeping_graphs
 from torchlens.sphere.engines import Engine, get_engine
 from torchlens.sphere.grid import Grid
 from torchlens.sphere.transform import Transform
@@ -36,7 +37,7 @@ def rings(
     precision: str = "single",
 ) -> Transform:
     """Synthesis on a grid; if `weighted`, times the quadrature weights, so the adjoint is analysis."""
-    return get_engine(device, engine, precision).rings(grid, _checked(lmax), weighted)
+    return get_engine(device, engine, precision).rings(grid, checked_lmax(lmax), weighted)
 
 
 def deflection(
@@ -51,15 +52,23 @@ def deflection(
 ) -> Transform:
     """Synthesis at the grid's points deflected by a lensing potential, planned once for many calls."""
     chosen = get_engine(device, engine, precision)
-    potentials = [chosen.tensor(alm, complex=True) for alm in (phi, curl) if alm is not None]
+    return chosen.deflection(grid, checked_lmax(lmax), *checked_potentials(chosen, phi, curl))
+
+
+@keeping_graphs()
+def checked_potentials(
+    engine: Engine, phi: ArrayLike | Tensor, curl: ArrayLike | Tensor | None = None
+) -> list[Tensor]:
+    """phi, and the curl if there is one, on the engine and with their graphs."""
+    potentials = [engine.tensor(alm, complex=True) for alm in (phi, curl) if alm is not None]
     if any(alm.shape != potentials[0].shape or alm.ndim != 1 for alm in potentials):
         raise InputError("phi and curl must each be one alm, of the same length.")
     if not all(alm.isfinite().all() for alm in potentials):
         raise InputError("The potential has NaN or infinite coefficients.")
-    return chosen.deflection(grid, _checked(lmax), *potentials)
+    return potentials
 
 
-def _checked(lmax: int) -> int:
+def checked_lmax(lmax: int) -> int:
     if lmax < 4 or lmax != int(lmax):
         raise InputError(f"lmax must be an integer of at least 4, not {lmax}.")
     return int(lmax)

@@ -78,6 +78,14 @@ def resize(alm: Tensor, lmax: int) -> Tensor:
     return out
 
 
+def scale_pairs(alm: Tensor, factor: float) -> Tensor:
+    """Multiply the coefficients with m > 0, each of which stands for the pair m and -m."""
+    scaled = alm * factor
+    zonal = slice(lmax_of(alm) + 1)
+    scaled[..., zonal] = alm[..., zonal]
+    return scaled
+
+
 def _products(a: Tensor, b: Tensor) -> Tensor:
     """Re(a conj(b)), with m > 0 counted twice."""
     products = torch.addcmul(a.real * b.real, a.imag, b.imag)

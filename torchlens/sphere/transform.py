@@ -1,6 +1,8 @@
 """The operator that every engine supplies: harmonic coefficients to values at a grid's points."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from torchlens.errors import InputError
 from torchlens.sphere.alm import almxfl, n_alm
+from torchlens.sphere.autograd import keeping_graphs, tracked, transformed
 from torchlens.sphere.grid import Grid
 
 if TYPE_CHECKING:
@@ -29,7 +32,7 @@ class Transform(ABC):
     Spin 0 is `sum a Y`, and spin s > 0 is `-sum (G + iC) sY`. Alm have shape `(..., c, n_alm)` and
     maps `(..., c, npix)`, with c = `n_components(spin)`. Synthesis ignores l < spin and the imaginary
     part at m = 0, and the adjoint returns zero there. The adjoint is for the plain sum over pixels and
-    `alm.dot`. Inputs are never modified.
+    `alm.dot`. Inputs are never modified. Autograd follows the public methods.
 
     Engines implement the underscored methods, on contiguous tensors with one batch axis, for spins
     up to MAX_SPIN + 1.
@@ -37,16 +40,22 @@ class Transform(ABC):
 
     def __init__(self, engine: "Engine", grid: Grid, lmax: int) -> None:
         self.engine, self.grid, self.lmax = engine, grid, lmax
+        self.displacement: Tensor | None = None  # kept only if it has a graph
 
     def synthesis(self, alm: ArrayLike | Tensor, spin: int = 0) -> Tensor:
         """Maps of the fields with these coefficients."""
         flat, batch = self._alm(alm, spin)
-        return self._synthesis(flat, spin).reshape(*batch, n_components(spin), self.grid.npix)
+        return transformed(self, flat, spin).reshape(*batch, n_components(spin), self.grid.npix)
 
     def adjoint(self, maps: ArrayLike | Tensor, spin: int = 0, curl: bool = True) -> Tensor:
         """The adjoint of `synthesis`. Without `curl`, C is left zero, which can halve the work."""
         flat, batch = self._maps(maps, spin)
-        alm = self._adjoint(flat, spin) if curl else self._adjoint_without_curl(flat, spin)
+        if curl or tracked(flat, self.displacement):
+            alm = transformed(self, flat, spin, adjoint=True)
+            if not curl:
+                alm[:, 1:] = 0
+        else:
+            alm = self._adjoint_without_curl(flat.detach(), spin)
         return alm.reshape(*batch, n_components(spin), n_alm(self.lmax))
 
     def gradient(self, alm: ArrayLike | Tensor, maps: ArrayLike | Tensor, spin: int = 0) -> Tensor:
@@ -59,7 +68,12 @@ class Transform(ABC):
         flat_maps, other = self._maps(maps, spin)
         if batch != other:
             raise InputError(f"The alm have batch shape {batch} but the maps {other}.")
-        return self._gradient(flat_alm, flat_maps, spin)
+        return self._force(flat_alm, flat_maps, spin)
+
+    def _force(self, alm: Tensor, maps: Tensor, spin: int) -> Tensor:
+        if tracked(alm, maps, self.displacement):
+            return self._from_ladder(partial(transformed, self), alm, maps, spin)
+        return self._gradient(alm.detach(), maps.detach(), spin)
 
     @abstractmethod
     def _synthesis(self, alm: Tensor, spin: int) -> Tensor: ...
@@ -73,29 +87,34 @@ class Transform(ABC):
         return alm
 
     def _gradient(self, alm: Tensor, maps: Tensor, spin: int) -> Tensor:
-        """From the fields of spin s + 1 and s - 1: `-(conj(r) eth f + r conj(ethbar f)) / 2`."""
+        return self._from_ladder(self._synthesis, alm, maps, spin)
+
+    def _from_ladder(self, synthesis: Callable, alm: Tensor, maps: Tensor, spin: int) -> Tensor:
+        """The gradient from spins s + 1 and s - 1: `-(conj(r) eth f + r conj(ethbar f)) / 2`."""
         ell = np.arange(self.lmax + 1.0)
         total = maps.new_zeros(2, self.grid.npix)
         for part in self.engine.batches(len(alm), 6 * maps[0].nbytes):
             f, r = alm[part], maps[part]
             raised = almxfl(f, np.sqrt(np.maximum((ell - spin) * (ell + spin + 1), 0)))
             if spin == 0:
-                legs = self._synthesis(torch.cat([raised, torch.zeros_like(raised)], 1), 1)
+                legs = synthesis(torch.cat([raised, torch.zeros_like(raised)], 1), 1)
                 for leg, weight in zip(legs, r, strict=True):
                     total.addcmul_(leg, weight)
                 continue
-            _add_conjugate_products(total, r, self._synthesis(raised, spin + 1), -0.5)
+            _add_conjugate_products(total, r, synthesis(raised, spin + 1), -0.5)
             lowered = almxfl(f, np.sqrt(np.maximum((ell + spin) * (ell - spin + 1), 0)))
             if spin == 1:  # spin 0 has the other sign convention, and one component to a map
-                legs = -self._synthesis(lowered.reshape(-1, 1, f.shape[-1]), 0).reshape(r.shape)
+                legs = -synthesis(lowered.reshape(-1, 1, f.shape[-1]), 0).reshape(r.shape)
             else:
-                legs = self._synthesis(lowered, spin - 1)
+                legs = synthesis(lowered, spin - 1)
             _add_conjugate_products(total, legs, r, 0.5)
         return total
 
+    @keeping_graphs()
     def _alm(self, alm: ArrayLike | Tensor, spin: int) -> tuple[Tensor, tuple[int, ...]]:
         return _flatten(self.engine.tensor(alm, complex=True), spin, n_alm(self.lmax), "alm")
 
+    @keeping_graphs()
     def _maps(self, maps: ArrayLike | Tensor, spin: int) -> tuple[Tensor, tuple[int, ...]]:
         return _flatten(self.engine.tensor(maps), spin, self.grid.npix, "maps")
 

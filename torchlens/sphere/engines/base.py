@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchlens.errors import InputError
 from torchlens.sphere.alm import almxfl, lmax_of
+from torchlens.sphere.autograd import KEEP_GRAPHS, keeping_graphs, tracked
 from torchlens.sphere.grid import Grid
 from torchlens.sphere.memory import free_memory
 from torchlens.sphere.transform import Transform
@@ -21,11 +22,15 @@ DTYPES = {"single": (torch.float32, torch.complex64), "double": (torch.float64, 
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """Many GPU containers and programs turn on TF32, whose matrix products are good to only 1e-3."""
+    """Many GPU containers and programs turn on TF32, whose matrix products are good to only 1e-3.
+
+    Autocast, under which a user's model may call a layer, would be worse still.
+    """
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
     try:
-        yield
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            yield
     finally:
         matmul.fp32_precision = before
 
@@ -45,11 +50,18 @@ class Engine(ABC):
         """
 
     @abstractmethod
+    def _displaced(self, grid: Grid, lmax: int, displacement: Tensor) -> Transform: ...
+
     def displaced(self, grid: Grid, lmax: int, displacement: Tensor) -> Transform:
         """Synthesis at the grid's points moved along geodesics by a `(2, npix)` spin-1 map.
 
         Spin fields are carried back to the grid's own basis: `exp(i s gamma) S_s(alm)(n')`.
         """
+        with keeping_graphs():
+            displacement = self.tensor(displacement)
+        transform = self._displaced(grid, lmax, displacement.detach())
+        transform.displacement = displacement if tracked(displacement) else None
+        return transform
 
     def deflection(self, grid: Grid, lmax: int, phi: Tensor, curl: Tensor | None = None) -> Transform:
         """Synthesis at the points deflected by the gradient of phi and the curl of `curl`."""
@@ -72,7 +84,7 @@ class Engine(ABC):
         return (slice(start, start + size) for start in range(0, count, size))
 
     def tensor(self, values: ArrayLike | Tensor, complex: bool = False) -> Tensor:
-        """The values on this device in this precision, copied only if need be."""
+        """The values on this device in this precision, copied only if need be. See `keeping_graphs`."""
         if not isinstance(values, Tensor):
             array = np.asarray(values)
             if array.dtype.kind not in "biufc":
@@ -81,4 +93,5 @@ class Engine(ABC):
             values = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
         if values.is_complex() and not complex:
             raise InputError("Maps must be real.")
-        return values.detach().to(self.device, self.complex if complex else self.real).resolve_conj()
+        values = values if KEEP_GRAPHS.get() else values.detach()
+        return values.to(self.device, self.complex if complex else self.real).resolve_conj()

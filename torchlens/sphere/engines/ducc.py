@@ -102,8 +102,7 @@ class DuccEngine(Engine):
     def rings(self, grid: Grid, lmax: int, weighted: bool = False) -> Transform:
         return DuccRings(self, grid, lmax, weighted)
 
-    def displaced(self, grid: Grid, lmax: int, displacement: Tensor) -> Transform:
-        displacement = self.tensor(displacement)
+    def _displaced(self, grid: Grid, lmax: int, displacement: Tensor) -> Transform:
         # The kernels check no bounds.
         if displacement.shape != (2, grid.npix) or not displacement.sum().isfinite():
             raise InputError(f"The displacement must be finite and of shape (2, {grid.npix}).")

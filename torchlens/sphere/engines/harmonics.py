@@ -171,7 +171,7 @@ class HarmonicsEngine(Engine):
             return HarmonicsRings(self, grid, lmax, weighted)
         return OnHost(self, self.host.rings(grid, lmax, weighted))
 
-    def displaced(self, grid: Grid, lmax: int, displacement: Tensor) -> Transform:
+    def _displaced(self, grid: Grid, lmax: int, displacement: Tensor) -> Transform:
         return OnHost(self, self.host.displaced(grid, lmax, displacement))
 
     def lensing_grid(self, lmax: int) -> Grid:

@@ -142,7 +142,7 @@ class TritonDeflection(TritonTransform):
         pixels = engine.tables.get(
             (Pixels, grid), lambda: Pixels(grid.theta, grid.nphi, grid.phi0, engine.device)
         )
-        self.points = Points(pixels, engine.tensor(displacement), fine_shape(lmax, engine.real))
+        self.points = Points(pixels, displacement, fine_shape(lmax, engine.real))
 
     def _torus(self, spin: int, derivative: str | None = None) -> Torus:
         key = self.lmax, spin, derivative
@@ -184,7 +184,7 @@ class TritonEngine(Engine):
     def rings(self, grid: Grid, lmax: int, weighted: bool = False) -> Transform:
         return TritonRings(self, grid, lmax, weighted)
 
-    def displaced(self, grid: Grid, lmax: int, displacement: Tensor) -> Transform:
+    def _displaced(self, grid: Grid, lmax: int, displacement: Tensor) -> Transform:
         return TritonDeflection(self, grid, lmax, displacement)
 
     def deflection_scratch(self, lmax: int) -> int:

@@ -13,6 +13,7 @@ from torch.nn.functional import embedding_bag, pad
 
 from torchlens.errors import InputError
 from torchlens.sphere.alm import n_alm, orders
+from torchlens.sphere.autograd import keeping_graphs
 from torchlens.sphere.engines.base import Engine, without_tf32
 from torchlens.sphere.grid import Grid
 from torchlens.sphere.pixels.base import Sampler, check_window_spin, joined
@@ -55,12 +56,14 @@ class CarSampler(Sampler):
         grid = Grid(np.abs(theta), np.full(theta.size, pixels.nphi), phi0, weights)
         self._transform = engine.rings(grid, lmax)
 
+    @keeping_graphs()
     def synthesis(self, alm: Tensor, spin: int = 0) -> Tensor:
         alm = self.engine.tensor(alm, complex=True)
         if alm.ndim < 2 or alm.shape[-1] != n_alm(self.lmax):
             raise InputError(f"Alm need shape (..., c, {n_alm(self.lmax)}) here, not {tuple(alm.shape)}.")
         return self._in_batches(self._synthesis, alm, 2, spin)
 
+    @keeping_graphs()
     def adjoint(self, maps: Tensor, spin: int = 0) -> Tensor:
         maps = self.engine.tensor(maps)
         self._check(maps)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchlens.errors import InputError
 from torchlens.sphere.alm import almxfl
+from torchlens.sphere.autograd import keeping_graphs
 from torchlens.sphere.engines.base import Engine
 from torchlens.sphere.grid import Grid
 from torchlens.sphere.pixels.base import Pixels, Sampler, check_window_spin
@@ -77,6 +78,7 @@ class HealpixSampler(Sampler):
         self._transform = engine.rings(grid if self.shape == pixels.shape else grid.select(self.rings), lmax)
         self._windows = {spin: engine.tensor(pixels.window(lmax, spin)) for spin in (0, 2) if pixel_window}
 
+    @keeping_graphs()
     def synthesis(self, alm: Tensor, spin: int = 0) -> Tensor:
         return self._transform.synthesis(self._smoothed(self.engine.tensor(alm, complex=True), spin), spin)
 
