@@ -7,6 +7,7 @@ high orders, are short.
 """
 
 import math
+import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -33,8 +34,14 @@ BLOCK = 2**17  # points in one step of the plan
 
 
 def _parallel(function: Callable, items: Iterable) -> list:
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(pool.map(function, items))
+    threads = torch.get_num_threads()
+    return list((map if threads == 1 else _pool(threads, os.getpid()).map)(function, items))
+
+
+@lru_cache(maxsize=1)
+def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+    """Kept, since on a small sky starting threads costs as much as the work. A forked child needs its own."""
+    return ThreadPoolExecutor(threads)
 
 
 @dataclass(frozen=True, eq=False)
