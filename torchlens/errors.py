@@ -8,6 +8,11 @@ from typing import Literal
 class TorchlensError(Exception):
     """Base of every error that torchlens raises on purpose."""
 
+    prefix = ""  # where it happened, for a caller to fill in
+
+    def __str__(self) -> str:
+        return self.prefix + super().__str__()
+
 
 class InputError(TorchlensError, ValueError):
     """An argument, file or setting is wrong or ambiguous."""
@@ -27,7 +32,7 @@ class SplitError(InputError):
         self.cause, self.splits, self.finding, self.remedy = cause, splits, finding, remedy
 
     def __str__(self) -> str:
-        return f"{self.finding} {self.remedy}"
+        return f"{self.prefix}{self.finding} {self.remedy}"
 
 
 class ResourceError(TorchlensError, RuntimeError):

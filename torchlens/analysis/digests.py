@@ -19,8 +19,8 @@ BLOCK = 2**18  # elements of a strided array that are copied at once
 def digest(*parts: Any) -> str:
     """A hash of nested dicts, lists, dataclasses, text, numbers, arrays and tensors.
 
-    A tuple counts as a list, a path as its text, a NumPy scalar as a number and a tensor as an array. The order
-    of a dict and the memory layout of an array do not count.
+    A tuple counts as a list, a path as its text, a NumPy scalar as a number and a tensor as an array.
+    The order of a dict and the memory layout of an array do not count.
     """
     state = hashlib.sha256()
     for piece in _pieces(parts):

@@ -2,6 +2,9 @@
 
 import io
 import json
+import os
+import secrets
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,6 +24,8 @@ __all__ = ["Result", "Store", "Task", "UnusableResult", "digest", "file_digest"]
 FORMAT_VERSION = 1
 SMALL = 2**20  # bytes up to which `has` checks every number
 ABANDONED = 600  # seconds without a write, after which a writer is taken for dead
+HEARTBEAT = 20  # seconds
+PLAN, RUNNING = "plan.json", "running-"
 
 Result = dict[str, np.ndarray]
 
@@ -48,6 +53,11 @@ class Store:
     def __init__(self, folder: PathLike) -> None:
         self.folder = Path(folder).expanduser().absolute()  # workers have their own working directory
         self.tasks = self.folder / "tasks"
+        self._plan = "[]"
+        self._markers: list[Path] = []
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return type(self), (self.folder,)  # a job that holds a store stays small, and the same
 
     def path(self, task: Task) -> Path:
         return self.tasks / quote(f"{task.kind}-{task.index:05d}-{task.key}.h5", safe="")
@@ -103,18 +113,63 @@ class Store:
 
     def plan(self, tasks: Iterable[Task]) -> None:
         """Record every task of the run, those given to `obtain` too: all other results count as stale."""
-        with atomic(self.tasks / "plan.json", overwrite=True) as partial:
-            partial.write_text(json.dumps([(task.kind, int(task.index), task.key) for task in tasks]))
+        self._plan = json.dumps([(task.kind, int(task.index), task.key) for task in tasks])
+        for path in (*self._markers, self.tasks / PLAN):
+            self._record(path)
+
+    def planned(self) -> list[Task]:
+        """The latest plan, without the tasks' inputs."""
+        try:
+            return _read_plan(self.tasks / PLAN)
+        except (FileNotFoundError, NotADirectoryError):
+            raise InputError(f"{self.folder} is not the output folder of a run.") from None
+
+    @contextmanager
+    def in_use(self) -> Iterator[Path]:
+        """Keep a marker file fresh. It holds this run's plan, whose results are not stale for any other."""
+        marker, ended = self.tasks / f"{RUNNING}{secrets.token_hex(6)}.json", threading.Event()
+
+        def refresh() -> None:
+            while not ended.wait(HEARTBEAT):
+                with suppress(OSError, ResourceError):  # a task will report a full disk
+                    if not marker.exists():  # pruned while this process was suspended
+                        self._record(marker)
+                    marker.touch()
+
+        self._record(marker)
+        self._markers.append(marker)
+        (heart := threading.Thread(target=refresh, daemon=True)).start()
+        try:
+            yield marker
+        finally:
+            ended.set()
+            heart.join()
+            self._markers.remove(marker)
+            marker.unlink(missing_ok=True)
+
+    def runs(self) -> dict[Path, float]:
+        """The markers of the runs that may be going on, with the seconds since each was refreshed."""
+        ages = {path: _age(status) for path, status in statuses(self.tasks.glob(f"{RUNNING}*")).items()}
+        return {path: age for path, age in ages.items() if age <= ABANDONED}
 
     def stale(self, tasks: Iterable[Task]) -> dict[Path, int]:
-        """The files that these tasks do not use, with their sizes in bytes."""
-        used, found = {self.path(task) for task in tasks}, {}
-        for path in sorted({*self.tasks.glob("*.h5"), *self.tasks.glob(f"{PARTIAL}*")} - used):
+        """The files that neither these tasks nor a live run use, with their sizes in bytes."""
+        # Listed before the markers are read, so that a run which starts meanwhile loses no new result.
+        results = statuses(self.tasks.glob(f"*-{5 * '[0-9]'}*-*.h5"))
+        used = list(tasks)
+        for marker in self.runs():
             with suppress(FileNotFoundError):
-                status = path.stat()
-                if not path.name.startswith(PARTIAL) or time.time() - status.st_mtime > ABANDONED:
-                    found[path] = status.st_size
-        return found
+                used += _read_plan(marker)
+        for task in used:
+            results.pop(self.path(task), None)
+        patterns = (f"{PARTIAL}*", f"tasks/{PARTIAL}*", f"tasks/{RUNNING}*")
+        passing = statuses(path for pattern in patterns for path in self.folder.glob(pattern))
+        left = {path: status for path, status in passing.items() if _age(status) > ABANDONED}
+        return {path: status.st_size for path, status in sorted((results | left).items())}
+
+    def _record(self, path: Path) -> None:
+        with atomic(path, overwrite=True) as partial:
+            partial.write_text(self._plan)
 
     @contextmanager
     def _open(self, task: Task, discard: bool = False) -> Iterator[h5py.File]:
@@ -137,6 +192,26 @@ class Store:
                     path.unlink()
             raise UnusableResult(f"{path} was damaged ({error}). Run again to recompute it.") from error
         raise InputError(f"{path} has format version {version}, and this torchlens reads {FORMAT_VERSION}.")
+
+
+def statuses(paths: Iterable[Path]) -> dict[Path, os.stat_result]:
+    """Of those that exist: beside a live run, files come and go."""
+    found = {}
+    for path in paths:
+        with suppress(FileNotFoundError):
+            found[path] = path.stat()
+    return found
+
+
+def _age(status: os.stat_result) -> float:
+    return max(time.time() - status.st_mtime, 0)
+
+
+def _read_plan(path: Path) -> list[Task]:
+    try:
+        return [Task(*entry) for entry in json.loads(path.read_text())]
+    except (ValueError, TypeError):
+        raise InputError(f"{path} is damaged. Run again to rewrite it.") from None
 
 
 def _identity(task: Task) -> np.bytes_:
