@@ -43,7 +43,7 @@ def direct_n1(estimator, wavenumber, steps, curl):
         return first * at(estimator.weights, one) @ rotation + second * rotation @ at(estimator.weights, two)
 
     f = coupling(a, b, 1j if curl else 1)
-    w = at(estimator.filter, a) @ f @ at(estimator.filter, b) / 2
+    w = at(estimator.filters[0], a) @ f @ at(estimator.filters[0], b) / 2
     k, ell = abs(a - a[:, None]), np.arange(estimator.potential.size)
     potential = np.interp(k - 0.5, ell, (ell * (ell + 1.0)) ** 2 * estimator.potential, right=0)
     potential /= np.maximum(k, 1) ** 4
@@ -163,7 +163,7 @@ def test_multipoles_out_of_reach_have_infinite_noise_and_add_nothing(changes):
         (lambda: small(lmax_phi=1000), "lmax_phi"),
         (lambda: small(n_splits=2).signal_to_noise("qe-cross"), "four splits"),
         (lambda: shared().signal_to_noise("qe", lmax=101), "lmax_phi = 100"),
-        (lambda: shared().n0("map", curl=True), "Only the QE"),
+        (lambda: small(harden="mask").n0("map"), "Only the QE"),
         (lambda: shared().n1("mapcross"), "Did you mean 'map-cross'"),
         (lambda: tl.Forecast(THEORY, shared().experiment), "shrunk"),
     ],

@@ -21,8 +21,10 @@ from pydantic import (
 
 from torchlens import ESTIMATORS
 from torchlens.errors import InputError, choose
+from torchlens.estimators.variant import CONTAMINANTS, FIELD_PAIRS
 from torchlens.io.files import PathLike, reading
-from torchlens.model.experiment import COMPONENTS, PRESETS, Experiment
+from torchlens.model.cleaned import BEAM, NOISE
+from torchlens.model.experiment import COMPONENTS, PRESETS, Experiment, checked_curve
 from torchlens.sphere.engines import ENGINES
 from torchlens.sphere.engines.base import DTYPES
 
@@ -134,14 +136,32 @@ else:
     ExperimentSection = create_model("ExperimentSection", __base__=ExperimentFiles, **_PLAIN)
 
 
-class DataSection(Section):
-    place = "under [data]"
-    splits: Files
+class Conventions(Section):
+    """What the headers of splits may leave out."""
+
     units: str | None = None
     polarization: str | None = None
     frame: str | None = None
     ordering: str | None = None
     columns: Columns | None = None
+
+
+class DataSection(Conventions):
+    place = "under [data]"
+    splits: Files
+
+
+class CleanedSection(Conventions):
+    """Foreground-cleaned twins of the splits. What is not stated is as for the data."""
+
+    place = "under [cleaned]"
+    splits: Files | None = None
+    noise_t: float | None = None
+    noise_p: float | None = None
+    noise_curve_t: File | None = None
+    noise_curve_p: File | None = None
+    beam_fwhm: float | None = None
+    beam: Files | None = None
 
 
 class SimulationSection(Section):
@@ -160,6 +180,19 @@ class ReconstructionSection(Section):
     lmax_unlensed: Count | None = None
     lmax_phi: Count | None = None
     gradient_spectra: bool | None = None
+    field_pair: Annotated[str, _one_of("field pair", FIELD_PAIRS)] | None = None
+    gradient_lmax: Count | None = None
+    harden: (
+        Annotated[
+            list[Annotated[str, _one_of("contaminant", CONTAMINANTS)]],
+            BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+        ]
+        | None
+    ) = None
+    profile: File | None = None
+    curl: bool | None = None
+    curl_prior: float | None = None
+    delens: bool = False
     mean_field: bool | File = True
     mean_field_sims: int | None = None
     map_mean_field_sims: int | None = None
@@ -198,6 +231,7 @@ class Config(Section):
     theory: TheorySection = TheorySection.model_construct()
     experiment: ExperimentSection = Field(default={})  # type: ignore[assignment]
     data: DataSection | None = None
+    cleaned: CleanedSection | None = None
     simulation: SimulationSection = SimulationSection.model_construct()
     reconstruction: ReconstructionSection = ReconstructionSection.model_construct()
     run: RunSection = RunSection.model_construct()
@@ -211,6 +245,8 @@ class Config(Section):
             counts["[simulation] n_splits"] = self.simulation.n_splits
         if self.data:
             counts["[data] splits"] = len(self.data.splits)
+        if self.cleaned and self.cleaned.splits:
+            counts["[cleaned] splits"] = len(self.cleaned.splits)
         if len(set(counts.values())) > 1:
             stated = ", but ".join(f"{count} in `{key}`" for key, count in counts.items())
             raise InputError(f"The number of splits is {stated}.")
@@ -219,8 +255,20 @@ class Config(Section):
     @property
     def settings(self) -> dict[str, Any]:
         """What estimators and their forecasts share, with the multipoles of the small sky."""
-        limits = {key: value // self.shrink for key, value in self.reconstruction.given(*MULTIPOLES).items()}
-        return limits | self.reconstruction.given("gradient_spectra")
+        section, shrink = self.reconstruction, self.shrink
+        sky = {key: self.experiment.arguments[key] for key in ("fields", "lmin", "lmax")}
+        found = {key: value // shrink for key, value in section.given(*MULTIPOLES, "gradient_lmax").items()}
+        found |= section.given("gradient_spectra", "field_pair", "harden", "curl", "curl_prior")
+        if section.profile is not None:
+            found["profile"] = checked_curve("profile", section.profile, sky["lmax"], sky["lmin"])[::shrink]
+        if self.cleaned is not None:
+            given = self.cleaned.given(*NOISE, *BEAM)
+            try:  # an Experiment reads the files and knows how to shrink them
+                own = Experiment(**sky, noise_t=1.0, beam_fwhm=0.0).replace(**given).shrunk(shrink)
+            except InputError as error:
+                raise InputError(f"[cleaned]: {error}") from None
+            found["cleaned"] = {key: getattr(own, key) for key in given}
+        return found
 
     @property
     def backend(self) -> dict[str, Any]:
@@ -235,6 +283,7 @@ SECTIONS: tuple[type[Section], ...] = (
     SimulationSection,
     ReconstructionSection,
     RunSection,
+    CleanedSection,
 )
 
 
@@ -262,7 +311,7 @@ def parse_config(table: dict[str, Any], folder: Path | None = None) -> Config:
 
 def _explained(fault: Any) -> str:
     keys = [key for key in fault["loc"][:2] if isinstance(key, str)]
-    if keys and keys[0] in ("theory", "experiment", "data", "simulation", "reconstruction", "run"):
+    if keys and keys[0] in ("theory", "experiment", "data", "cleaned", "simulation", "reconstruction", "run"):
         keys[0] = f"[{keys[0]}]"
     wrong = {"model_type": "It should be a table", "path_type": "It should be a file name in quotes"}
     if fault["type"] == "value_error":

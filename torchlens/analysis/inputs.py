@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchlens.analysis.config import Config
+from torchlens.analysis.config import Config, Conventions
 from torchlens.errors import InputError, SplitError
 from torchlens.io import common_frame, read_mask, read_splits, read_weights
 from torchlens.model.experiment import Experiment
@@ -158,6 +158,26 @@ def observed(config: Config, theory: Theory) -> Observed:
     return Observed(experiment, splits.values, splits.pixels, splits.frame, descriptions)
 
 
+def cleaned_splits(config: Config, data: Observed) -> Observed | None:
+    """The splits of [cleaned], which must lie on the sky as those of [data] do."""
+    section, experiment = config.cleaned, data.experiment
+    if section is None or config.data is None:
+        return None
+    options = config.data.given(*Conventions.model_fields) | section.given(*Conventions.model_fields)
+    lmax, paths = experiment.lmax, section.splits or []
+    splits = read_splits(paths, experiment.fields, lmax=lmax, precision=config.precision, **options)
+    for what, own, other in (
+        ("pixels", splits.pixels or "alm", data.pixels or "alm"),
+        ("frame", splits.frame, data.frame),
+        ("pixel_window", splits.pixel_window, bool(experiment.pixel_window)),
+        ("shrink", splits.shrink, config.shrink),
+    ):
+        if own is not None and other is not None and own != other:
+            raise InputError(f"{paths[0]} and the data must have the same {what}, not {own} and {other}.")
+    descriptions = {str(file.path): file.description for file in splits.files}
+    return Observed(experiment, splits.values, splits.pixels, splits.frame, descriptions)
+
+
 def check_noise(config: Config, data: Data) -> None:
     """Refuse a file of noise or weights that the differences of the splits contradict."""
     section = config.experiment
@@ -187,8 +207,11 @@ def naming_splits(config: Config) -> Iterator[None]:
     except InputError as error:
         if config.data is None:
             raise
-        paths = config.data.splits
+        paths = config.data.splits + ((config.cleaned and config.cleaned.splits) or [])
         if not isinstance(error, SplitError):  # it is about the pixels, which all share
             raise InputError(f"{paths[0]}: {error}") from None
         files = " and ".join(str(paths[index]) for index in error.splits)
-        raise InputError(f"{files}: {error.finding} {REMEDIES[error.cause]}") from None
+        table = "[data]" if error.splits[0] < config.n_splits else "[cleaned]"
+        raise InputError(
+            f"{files}: {error.finding} {REMEDIES[error.cause].replace('[data]', table)}"
+        ) from None

@@ -16,8 +16,17 @@ def kappa_files(folder: Path, estimator: str) -> tuple[Path, Path]:
     return folder / f"{estimator}_kappa_alm.fits", folder / f"{estimator}_kappa_map.fits"
 
 
+def delensing_files(config: Config, estimator: str) -> dict[str, Path]:
+    """Those that the config asks for: of the `delensed` T and E, and of the `b_template`."""
+    kinds = ("delensed", "b_template")[: 1 + (config.experiment.arguments["fields"] != "T")]
+    return {
+        kind: config.output / f"{estimator}_{kind}_alm.fits" for kind in kinds if config.reconstruction.delens
+    }
+
+
 def reconstruction_files(config: Config) -> list[Path]:
     maps = [path for name in config.estimators for path in kappa_files(config.output, name)]
+    maps += [path for name in config.estimators for path in delensing_files(config, name).values()]
     return [config.output / RESULTS, *maps, config.output / FIGURE]
 
 

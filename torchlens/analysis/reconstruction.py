@@ -7,17 +7,28 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torchlens import __version__, progress
 from torchlens.analysis.config import MULTIPOLES, Config, parse_config
 from torchlens.analysis.figure import Summary, draw
-from torchlens.analysis.inputs import check_noise, healpix_for, load_theory, naming_splits, observed
-from torchlens.analysis.outputs import FIGURE, RESULTS, kappa_files
+from torchlens.analysis.inputs import (
+    check_noise,
+    cleaned_splits,
+    healpix_for,
+    load_theory,
+    naming_splits,
+    observed,
+)
+from torchlens.analysis.outputs import FIGURE, RESULTS, delensing_files, kappa_files
 from torchlens.analysis.results import NORMALISATION, ResultFile
 from torchlens.analysis.simulation import stored_truth
 from torchlens.errors import InputError
-from torchlens.estimators.estimate import Estimate
+from torchlens.estimators.delensing import unmeasurable
+from torchlens.estimators.estimate import Delensed, Estimate
+from torchlens.estimators.forecast import Forecast
 from torchlens.estimators.recipe import Recipe
 from torchlens.estimators.reconstructor import Reconstructor
 from torchlens.estimators.split_algebra import subsets
@@ -42,6 +53,10 @@ def _check_settings(config: Config) -> None:
         if not config.pairs:
             raise InputError("`[reconstruction] partitions` needs `pairs = true`.")
         subsets(config.n_splits, section.partitions)
+    if config.cleaned is not None and (config.cleaned.splits is None) != (config.data is None):
+        raise InputError(
+            "`[cleaned] splits` and `[data] splits` go together. Without either, both are simulated."
+        )
     if isinstance(section.mean_field, Path) and len(crosses) > 1:
         raise InputError(
             "The co-add and the cross-only estimators have different mean fields, so one file in "
@@ -64,15 +79,24 @@ class Reconstruction:
         self.reconstructor = Reconstructor(
             theory, self.experiment, **config.settings, **sims, **config.backend
         )
+        if any(name.startswith("map") for name in config.estimators):
+            self.reconstructor.settings.require_map()
         self.options = section.given("recipe", "tolerance", "steps", "mean_field")
         if isinstance(section.mean_field, Path):
             self.options["mean_field"] = read_potential(
                 section.mean_field, self.reconstructor.settings.lmax_phi
             )
+        twins = cleaned_splits(config, found)
+        self.cleaned_descriptions = twins.descriptions if twins else {}
         with naming_splits(config):
-            self.data = self.reconstructor.prepare(found.splits)
+            self.data = self.reconstructor.prepare(
+                found.splits, cleaned=twins.splits if twins else None, seed=config.simulation.seed
+            )
+            measured = section.delens and not unmeasurable(self.experiment)
+            self._large_scale_b = self.reconstructor.large_scale_b(found.splits) if measured else None
         check_noise(config, self.data)
         self.summaries: dict[str, Summary] = {}
+        self.b_power: dict[str, dict[str, NDArray]] = {}
 
     @cached_property
     def truth(self) -> Tensor | None:
@@ -104,6 +128,13 @@ class Reconstruction:
             results.add_estimate(name, estimate)
             cards = self.cards(name, estimate.mean_field is not None)
             self.write_kappa(estimate.kappa, *kappa_files(config.output, name), cards, overwrite)
+            if config.reconstruction.delens:
+                with progress.task(f"Delensing with {name}"):
+                    delensed = estimate.delensed()
+                    self.b_power[name] = self._b_power(name, delensed)
+                results.add_delensed(name, delensed, self.b_power[name])
+                self._write_delensed(name, delensed, overwrite)
+                del delensed
             del estimate
             yield name
         for kind in dict.fromkeys(name.removesuffix("-cross") for name in config.estimators if config.pairs):
@@ -151,6 +182,36 @@ class Reconstruction:
             sampler = self._sampler
             values = sampler.synthesis(resize(kappa.to(sampler.engine.device), sampler.lmax)[None])
             write_map(map_file, values, sampler.pixels, cards=cards | {"LMAX": sampler.lmax}, **shared)
+
+    def _b_power(self, name: str, delensed: Delensed) -> dict[str, NDArray]:
+        if delensed.b_template is None:
+            return {}
+        forecast = Forecast(
+            self.reconstructor.theory, self.experiment, pixels=self.pixels, **self.config.settings
+        )
+        found, modes = {"predicted": forecast.residual_b(name)}, self._large_scale_b
+        if modes is None:
+            return found
+        return {"observed": modes.power(), "residual": modes.power(delensed.b_template)} | found
+
+    def _write_delensed(self, name: str, delensed: Delensed, overwrite: bool) -> None:
+        contents = {"delensed": {"T": delensed.t, "E": delensed.e}, "b_template": {"B": delensed.b_template}}
+        for kind, path in delensing_files(self.config, name).items():
+            fields = {key: alm for key, alm in contents[kind].items() if alm is not None}
+            cards: dict[str, Any] = {
+                "CREATOR": f"torchlens {__version__}",
+                "ESTIMATE": (name, "the estimator"),
+            }
+            cards["QUANTITY"] = (kind, "beam-free, Wiener-filtered")
+            if delensed.b_template is not None:
+                cards["LMIN_B"] = (delensed.lmin_b, "the data's B modes below this took no part")
+            labels: dict[str, Any] = {
+                "frame": self.frame,
+                "pixel_window": False,
+                "shrink": self.config.shrink,
+            }
+            alm = torch.stack(list(fields.values()))
+            write_alm(path, alm, names=list(fields), cards=cards, overwrite=overwrite, **labels)
 
     @cached_property
     def _sampler(self) -> Sampler:

@@ -4,22 +4,24 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import h5py
 import torch
+from numpy.typing import NDArray
 
 from torchlens import ESTIMATORS, __version__
 from torchlens.errors import InputError
-from torchlens.estimators.estimate import Estimate, Iteration, Pairs
+from torchlens.estimators.estimate import Delensed, Estimate, Iteration, Pairs
 from torchlens.io import atomic
 from torchlens.io.files import PathLike, reading
 
 FORMAT_VERSION = 1
 NORMALISATION = "fiducial"  # divided by the analytic response, with no Monte Carlo correction
-ALM = ("phi", "phi_wiener", "curl", "mean_field")
+ALM = ("phi", "phi_wiener", "curl", "mean_field", "curl_wiener")
+DELENSED = ("t", "e", "b_template")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Results:
     normalisation: dict[str, str]
     estimates: dict[str, Estimate]
     pairs: dict[str, Pairs]
+    # Of each estimator that delensed B: the `observed`, `residual` and `predicted` C_l.
+    b_power: dict[str, dict[str, NDArray]] = field(default_factory=dict)
 
 
 class ResultFile:
@@ -41,6 +45,15 @@ class ResultFile:
     def add_estimate(self, name: str, estimate: Estimate) -> None:
         with self._new_group(name) as group:
             _write(group, estimate)
+
+    def add_delensed(self, name: str, delensed: Delensed, b_power: dict[str, NDArray]) -> None:
+        with self._new_group(f"{name}/delensed") as group:
+            group.attrs["lmin_b"] = delensed.lmin_b
+            for key in DELENSED:
+                if (alm := getattr(delensed, key)) is not None:
+                    group[key] = alm.numpy(force=True)
+            for key, power in b_power.items():
+                group[f"b_power/{key}"] = power
 
     def add_pairs(self, kind: str, pairs: Pairs) -> None:
         with self._new_group(f"pairs/{kind}") as group:
@@ -67,6 +80,8 @@ class ResultFile:
 def _write(group: Any, estimate: Estimate) -> None:
     group.attrs["normalisation"] = NORMALISATION
     group["response"] = estimate.response
+    if estimate.curl_response is not None:
+        group["curl_response"] = estimate.curl_response
     for name in ALM:
         if (alm := getattr(estimate, name)) is not None:
             group[name] = alm.numpy(force=True)
@@ -88,15 +103,26 @@ def read_results(path: PathLike) -> Results:
             {estimator: group.attrs["normalisation"] for estimator, group in groups.items()},
             {estimator: _read(group) for estimator, group in groups.items()},
             {kind: _read_pairs(group) for kind, group in file.get("pairs", {}).items()},
+            {
+                estimator: {key: power[()] for key, power in group["delensed/b_power"].items()}
+                for estimator, group in groups.items()
+                if "delensed/b_power" in group
+            },
         )
 
 
 def _read(group: Any) -> Estimate:
-    alm = {name: torch.from_numpy(group[name][()]) for name in ALM if name in group}
+    parts: dict[str, Any] = {name: torch.from_numpy(group[name][()]) for name in ALM if name in group}
     columns = {name: column[()].tolist() for name, column in group.get("history", {}).items()}
     columns["cg_steps"] = list(map(tuple, columns.get("cg_steps", [])))
     history = tuple(map(Iteration, *(columns.get(item.name, []) for item in fields(Iteration))))
-    return Estimate(response=group["response"][()], history=history, **alm)
+    parts |= {name: group[name][()] for name in ("response", "curl_response") if name in group}
+    if "delensed" in group:
+        stored = group["delensed"]
+        t, e, b = (torch.from_numpy(stored[key][()]) if key in stored else None for key in DELENSED)
+        delensed = Delensed(t, e, b, int(stored.attrs["lmin_b"]))
+        parts["delens"] = lambda: delensed
+    return Estimate(history=history, **parts)
 
 
 def _read_pairs(group: Any) -> Pairs:

@@ -27,6 +27,11 @@ preset = {preset:<19} # any Experiment field may follow and override it
 #[data]
 #splits = ["split0.fits", "split1.fits", "split2.fits", "split3.fits"]
 
+# Foreground-cleaned twins of the splits, for the gradient leg. See docs/foregrounds.md.
+#[cleaned]
+#splits = ["clean0.fits", "clean1.fits", "clean2.fits", "clean3.fits"]
+#noise_t = 20.0              # of their co-add; by default the data's, as is their beam
+
 [simulation]
 seed = 0
 #nside = 2048                # `torchlens simulate` writes HEALPix maps, not alm
@@ -39,6 +44,11 @@ seed = 0
 recipe = "fast"              # "paper" takes the five half steps of Legrand et al. (2025)
 #lmax_phi = 2000
 #mean_field = false          # by default it is simulated and subtracted, if the sky is masked or uneven
+#field_pair = "EB"           # the QE also takes TT, TE, EE and TB
+#gradient_lmax = 2000        # a lower lmax in the gradient leg
+#harden = ["sources", "mask"]  # for the QE alone
+#curl = true                 # the MAP reconstructs the curl too
+#delens = true               # also write delensed T and E, and the B-mode template
 
 # For `torchlens run`. docs/bandpowers.md lists every key.
 [run]

@@ -61,6 +61,8 @@ def forecast(
         "error": {name: _convergence(found.error(name)) for name in measurable},
     }
     _print(found, values)
+    if config.reconstruction.delens and "b" in found.experiment.components:
+        _print_delensing(found, config.estimators)
     if curves is not None:
         _write(curves, found, values, overwrite)
     if figure is not None:
@@ -158,6 +160,17 @@ def _print(found: "Forecast", values: Curves) -> None:
     )
     if len(values["error"]) < len(values["N0"]):
         say("A cross-only spectrum needs at least four splits.")
+
+
+def _print_delensing(found: "Forecast", names: list[str]) -> None:
+    from torchlens.cli.show import say, table
+
+    left = {name: found.residual_b(name) for name in names}
+    size = len(left[names[0]])
+    if size > 2:
+        lensed = found.theory.lensed["bb"][:size].sum()
+        say(f"Share of the lensing B power below l = {size} that the template leaves")
+        table(["estimator", "left"], ([name, f"{cl.sum() / lensed:.3f}"] for name, cl in left.items()))
 
 
 def _write(path: Path, found: "Forecast", values: Curves, overwrite: bool) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple, fields
 from pathlib import Path
 
+import numpy as np
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -11,7 +12,10 @@ from rich.table import Table
 from torchlens.analysis.figure import band_means
 from torchlens.analysis.outputs import RESULTS
 from torchlens.analysis.reconstruction import Reconstruction
+from torchlens.estimators.delensing import unmeasurable
 from torchlens.estimators.estimate import Iteration
+from torchlens.model.experiment import ARCMIN
+from torchlens.model.splits import Data
 from torchlens.sphere.memory import GIB, free_memory
 
 NOISE_MISMATCH = 1.3  # a filter this far from the measured level loses precision
@@ -47,11 +51,30 @@ def inputs(work: Reconstruction) -> None:
         )
     for index, (source, description) in enumerate(work.descriptions.items()):
         _line(f"Split {index}" if config.data else f"{data.n_splits} splits", f"{source}: {description}")
+    for index, (source, description) in enumerate(work.cleaned_descriptions.items()):
+        _line(f"Cleaned {index}", f"{source}: {description}")
     if experiment.split_weights is not None:
         _line("Weights", ", ".join(f"{weight:.3f}" for weight in experiment.weights(data.n_splits)))
     kind, window = "pixel" if experiment.pixel_filter else "isotropic", experiment.pixel_window
     maps = "" if work.pixels is None else f"; maps {'include' if window else 'do not include'} a pixel window"
     _line("Sky", f"fraction {data.sky_fraction:.3f}; {kind} filter{maps}")
+    _noise("Noise", data)
+    if (twins := data.twins) is not None:
+        _noise("Cleaned", twins)
+    settings = work.reconstructor.settings
+    variant = settings.variant
+    options = [
+        variant.field_pair and f"{variant.field_pair} only",
+        variant.harden and f"hardened against {', '.join(variant.harden)}",
+        variant.gradient_lmax and f"gradient leg to l = {variant.gradient_lmax}",
+        settings.curl and "the MAP has a curl",
+    ]
+    if any(options):
+        _line("Options", "; ".join(str(option) for option in options if option))
+    _line("Engine", f"{engine.name} on {engine.device}, {engine.precision} precision\n")
+
+
+def _noise(label: str, data: Data) -> None:
     levels = data.noise_levels
     for field, assumed in data.assumed_levels.items():
         text = f"{assumed:.3g} uK arcmin assumed"
@@ -59,8 +82,7 @@ def inputs(work: Reconstruction) -> None:
             text += f", {levels[field]:.3g} measured from split differences"
             if not 1 / NOISE_MISMATCH < levels[field] / assumed < NOISE_MISMATCH:
                 text += " (these disagree: the noise and the ivar must be the co-add's)"
-        _line(f"Noise {field}", text)
-    _line("Engine", f"{engine.name} on {engine.device}, {engine.precision} precision\n")
+        _line(f"{label} {field}", text)
 
 
 def cost(work: Reconstruction, existing: Sequence[Path]) -> None:
@@ -82,6 +104,22 @@ def saved(work: Reconstruction, name: str) -> None:
         say(f"{name}: no spectrum, since a cross-only spectrum needs four splits")
     if summary is not None and summary.history:
         table([item.name.replace("_", " ") for item in fields(Iteration)], map(_step, summary.history))
+    if work.b_power.get(name):
+        _b_power(work, name)
+
+
+def _b_power(work: Reconstruction, name: str) -> None:
+    powers, shrink = work.b_power[name], work.config.shrink
+    ell = np.arange(work.experiment.lmin, len(powers["predicted"]))
+    if ell.size:
+        means = {
+            key: np.average(cl[ell], weights=2 * ell + 1) / (shrink * ARCMIN) ** 2
+            for key, cl in powers.items()
+        }
+        listed = ", ".join(f"{key} {mean:.3g}" for key, mean in means.items())
+        say(f"{name}: B power at l = {ell[0]}-{ell[-1]}, in (uK arcmin)^2: {listed}")
+    if reason := unmeasurable(work.experiment):
+        say(f"{name}: the B power is not measured. {reason}")
 
 
 def _step(item: Iteration) -> list[str]:

@@ -1,13 +1,26 @@
 """The gradient at one fixed deflection, as a bilinear form in the data."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchlens.model.fields import Lensing, multiply
+from torchlens.model.fields import Lensing, diagonal, multiply
 from torchlens.model.wiener import Filtered, WienerFilter
+from torchlens.sphere import almxfl, resize
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """The product of `left r` and `right x`, or its gradient, times `scale` at each L. None is 1."""
+
+    left: NDArray | None = None
+    right: NDArray | None = None
+    gradient: bool = True
+    scale: NDArray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,17 +31,50 @@ class Bilinear:
     lensing: Lensing
     lmax_phi: int
     deflection_variance: float  # of a mode, under the posterior
-    reweighting: NDArray | None = None  # of the Wiener-filtered leg, at each l
+    terms: tuple[Term, ...]
+    cleaned: WienerFilter | None = None  # of the splits in the gradient leg
 
-    def filter(self, data: Tensor, error: float, start: Tensor | None = None) -> Filtered:
-        """Filter a batch of `N^-1 d` until the gradient is off by about `error` posterior deviations."""
+    def filter(self, data: Tensor, error: float, start: Any = None) -> Filtered:
+        """Filter a batch of `N^-1 d` until the gradient is off by about `error` posterior deviations.
+
+        Data that lack cleaned twins serve as their own.
+        """
         tolerance = error / math.sqrt(self.deflection_variance * self.wiener.leverage / 2)
-        return self.wiener.solve(data, self.lensing, tolerance, start)
+        if self.cleaned is None:
+            return self.wiener.solve(data, self.lensing, tolerance, start)
+        count, states = len(self.lensing.components), start or (None, None)
+        own = self.wiener.solve(data[:, :count], self.lensing, tolerance, states[0])
+        twins = self.cleaned.noise.reweighted(data[:, -count:], self.wiener.noise)
+        leg = self.cleaned.solve(twins, self.lensing, tolerance, states[1])
+        steps = np.add(own.steps, leg.steps).tolist()
+        return replace(own, sky=leg.sky, state=(own.state, leg.state), steps=steps)
 
     def gradient(self, filtered: Filtered) -> Tensor:
         """In the potential and its curl: that of the first item less those of the others. Spoils them."""
-        for values in (filtered.residual, filtered.lag):
+        residual, lag = filtered.residual, filtered.lag
+        for values in (residual, lag):
             if values is not None:
                 values[1:].neg_()
-        sky = filtered.sky if self.reweighting is None else multiply(self.reweighting, filtered.sky)
-        return self.lensing.gradient(filtered.residual, sky, self.lmax_phi, filtered.lag)
+        if lag is not None and self.lensing.phi is None:
+            residual, lag = residual - resize(lag, self.lensing.lensed.lmax), None
+        total = self._term(self.terms[0], residual, filtered.sky, lag)
+        for term in self.terms[1:]:
+            part = self._term(term, residual, filtered.sky, lag)
+            total[: len(part)] += part
+        return total
+
+    def _term(self, term: Term, residual: Tensor, sky: Tensor, lag: Tensor | None) -> Tensor:
+        lensing = self.lensing
+        if term.right is not None:
+            sky = multiply(term.right, sky)
+        if term.left is not None:
+            residual = multiply(term.left, residual)
+            if lensing.phi is not None:
+                # The leg must keep to its components on the unlensed sky too, or a rigid shift would count.
+                others = np.outer(~term.left.any(axis=(0, 2)), np.ones(lensing.unlensed.lmax + 1))
+                lag = multiply(diagonal(others), lensing.adjoint(residual, b_modes=False))
+        if term.gradient:
+            found = lensing.gradient(residual, sky, self.lmax_phi, lag)
+        else:
+            found = lensing.product(residual, sky, self.lmax_phi)[None]
+        return found if term.scale is None else almxfl(found, term.scale)

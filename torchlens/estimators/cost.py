@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from torchlens.estimators.mean_field import Estimators
-from torchlens.estimators.posterior import Settings
 from torchlens.estimators.recipe import COARSE_GRID, PAPER_STEPS
+from torchlens.estimators.settings import Settings
 from torchlens.model.experiment import Experiment
 from torchlens.model.fields import by_spin
 from torchlens.sphere import Engine, n_alm
@@ -46,7 +46,9 @@ def estimate_memory(
     """Bytes for a MAP on a lensing grid oversampled by `grid`, or for the QE if that is None."""
     count, lmax = len(experiment.components), settings.lmax_unlensed
     rings = engine.lensing_grid(int(grid * lmax) if grid else experiment.lmax + settings.lmax_phi // 2)
-    vectors = count * n_legs * (4 if grid is None else 7) + (4 if grid is None else 4 + 2 * PAPER_STEPS)
+    n_legs *= 1 if settings.cleaned is None else 2
+    potentials = 4 if grid is None else (4 + 2 * PAPER_STEPS) * (1 + settings.curl)
+    vectors = count * n_legs * (4 if grid is None else 7) + potentials
     reals = (8 if count > 1 else 6) * rings.npix
     if experiment.pixel_filter and experiment.pixels is not None:
         vectors += 6 * count * n_legs
@@ -86,7 +88,7 @@ def seconds_needed(estimators: Estimators, n_splits: int, names: list[str], pair
         total += (
             sum(iterative for iterative, _ in jobs) * estimators.map_sims * (maximum(1) + 100 * transform)
         )
-    return total
+    return total * (1 if settings.cleaned is None else 2)
 
 
 def _timed(work: Callable[[], Tensor]) -> float:

@@ -1,12 +1,17 @@
 """What the estimators return."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torchlens.errors import InputError
 from torchlens.estimators.split_algebra import Subset, cross_only_spectrum
 from torchlens.model.simulation import convergence
+
+NO_B_MODES = "B modes need the fields P or TP, and this experiment has only T."
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,16 @@ class Iteration:
 
 
 @dataclass(frozen=True, eq=False)
+class Delensed:
+    """Beam-free, healpy-ordered alm up to lmax, of the fields that the experiment has."""
+
+    t: Tensor | None  # the Wiener-filtered unlensed sky
+    e: Tensor | None
+    b_template: Tensor | None  # the B modes that the potential makes of that E
+    lmin_b: int  # the data's B modes below this took no part
+
+
+@dataclass(frozen=True, eq=False)
 class Estimate:
     """Healpy-ordered alm of a lensing estimate."""
 
@@ -32,10 +47,34 @@ class Estimate:
     curl: Tensor | None = None
     mean_field: Tensor | None = None  # what was subtracted from phi
     history: tuple[Iteration, ...] = ()
+    # Of a MAP with the curl: its part of the maximum, and W_L.
+    curl_wiener: Tensor | None = None
+    curl_response: NDArray | None = field(default=None, repr=False)
+    delens: Callable[[], Delensed] | None = field(default=None, repr=False)
 
     @property
     def kappa(self) -> Tensor:
         return convergence(self.phi)
+
+    def delensed(self) -> Delensed:
+        """The unlensed T and E, and the B template. They are solved for at the first call."""
+        if self.delens is None:
+            raise InputError(
+                "This estimate is of a pair or was stored, and has no data to delens. Use one fresh from "
+                "`quadratic` or `iterative`, or set `delens = true` in the config."
+            )
+        return self.delens()
+
+    def b_template(self) -> Tensor:
+        """The lensing B modes, beam-free and up to lmax. Subtract them below `delensed().lmin_b`."""
+        template = self.delensed().b_template
+        if template is None:
+            raise InputError(NO_B_MODES)
+        return template
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The filter and the data stay behind."""
+        return vars(self) | {"delens": None}
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,16 +1,19 @@
 """What each estimator would give for an experiment, without maps: response, biases and signal-to-noise."""
 
-from dataclasses import replace
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchlens import ESTIMATORS
 from torchlens.errors import InputError, choose
+from torchlens.estimators.delensing import without_large_b
+from torchlens.estimators.estimate import NO_B_MODES
 from torchlens.estimators.n1 import n1
+from torchlens.estimators.posterior import Posterior
 from torchlens.estimators.reconstructor import Reconstructor
-from torchlens.estimators.response import Delensing, Quadratic
+from torchlens.estimators.response import Quadratic
 from torchlens.model.experiment import Experiment
 from torchlens.model.noise import IsotropicNoise
 from torchlens.model.theory import Theory
@@ -25,7 +28,8 @@ class Forecast:
     """Analytic curves for `qe`, `qe-cross`, `map` and `map-cross`, of the potential from L = 0 to lmax_phi.
 
     The noise is taken as isotropic, at its mean depth. The sky fraction, and the pixels whose window the
-    maps have, are by default those of the experiment's mask and ivar.
+    maps have, are by default those of the experiment's mask and ivar. The other keywords are the settings of
+    `Reconstructor`.
     """
 
     def __init__(
@@ -33,22 +37,13 @@ class Forecast:
         theory: Theory,
         experiment: Experiment,
         *,
-        lmax_phi: int | None = None,
-        lmax_unlensed: int | None = None,
         sky_fraction: float | None = None,
         n_splits: int = 4,
-        gradient_spectra: bool = False,
         pixels: Pixels | None = None,
+        **settings: Any,
     ) -> None:
-        # The limits, and their checks, are those of the estimators that are forecast.
-        rec = Reconstructor(
-            theory,
-            experiment,
-            lmax_phi=lmax_phi,
-            lmax_unlensed=lmax_unlensed,
-            gradient_spectra=gradient_spectra,
-            device="cpu",
-        )
+        # The settings, and their checks, are those of the estimators that are forecast.
+        rec = Reconstructor(theory, experiment, device="cpu", **settings)
         noise = IsotropicNoise(experiment, rec.engine, pixels or experiment.pixels)
         self.sky_fraction = noise.sky_fraction if sky_fraction is None else sky_fraction
         if not 0 < self.sky_fraction <= 1:
@@ -56,18 +51,16 @@ class Forecast:
         if not isinstance(n_splits, int | np.integer) or not 1 <= n_splits <= MAX_SPLITS:
             raise InputError(f"A forecast takes from 1 to {MAX_SPLITS} splits, not {n_splits!r}.")
         self.experiment, self.n_splits, self.lmax_phi = experiment, n_splits, rec.settings.lmax_phi
-        self.signal = theory.phi[: self.lmax_phi + 1]
-        lmax_sky = max(experiment.lmax_sky, rec.settings.lmax_unlensed)
-        self._delensing = Delensing(theory, noise.inverse_power, noise.components, self.lmax_phi, lmax_sky)
-        qe = self._delensing.start
-        if gradient_spectra:
-            qe = replace(qe, weights=theory.matrix("gradient", noise.components, noise.lmax))
-        self._estimators = {"qe": qe, "qe-cross": qe}
+        self.theory, self.signal = theory, theory.phi[: self.lmax_phi + 1]
+        self._posterior = Posterior(theory, noise, rec.settings)
+        self._maps: dict[tuple[bool, bool], Quadratic] = {}
         self._n1: dict[tuple[Quadratic, bool], NDArray] = {}
 
     def response(self, name: str, curl: bool = False) -> NDArray:
         """R_L, on partly delensed spectra for the MAP. It is zero where the data say nothing."""
         values, big_l = self._estimator(name, curl).response[int(curl)], np.arange(self.lmax_phi + 1)
+        if _name(name).startswith("map"):
+            values = values * self._posterior.qe.gain[int(curl)]
         deflection = values / np.maximum(big_l * (big_l + 1), 1)
         return np.where((big_l >= 2) & (deflection > ROUNDING * deflection.max()), values, 0.0)
 
@@ -110,13 +103,30 @@ class Forecast:
         big_l = np.arange(self.lmax_phi + 1)
         return float(np.linalg.norm((self.signal / self.error(name))[(big_l >= lmin) & (big_l <= lmax)]))
 
+    def residual_b(self, name: str) -> NDArray:
+        """C_l of the B modes less this estimator's template, without noise, for l below those it uses."""
+        if "b" not in self.experiment.components:
+            raise InputError(NO_B_MODES)
+        old, experiment = self._posterior, without_large_b(self.experiment)
+        posterior, iterative = (
+            Posterior(old.theory, old.noise.of(experiment), old.settings),
+            "map" in _name(name),
+        )
+        if iterative:
+            old.settings.require_map()
+        delensing = posterior.delensing(iterative and old.settings.curl)
+        step = delensing.steps(cross=False)[-1] if iterative else delensing.start
+        return delensing.residual_b(step)[: experiment.limits("b")[0]]
+
     def _estimator(self, name: str, curl: bool = False) -> Quadratic:
-        name = _name(name)
-        if curl and name.startswith("map"):
-            raise InputError("Only the QE estimates the curl.")
-        if name not in self._estimators:
-            self._estimators[name] = self._delensing.steps(_is_cross(name))[-1]
-        return self._estimators[name]
+        posterior = self._posterior
+        if _name(name).startswith("qe"):
+            return posterior.qe
+        posterior.settings.require_map()
+        cross, joint = key = _is_cross(name), curl or posterior.settings.curl
+        if key not in self._maps:
+            self._maps[key] = posterior.delensing(joint).steps(cross)[-1]
+        return self._maps[key]
 
 
 def _name(name: str) -> str:

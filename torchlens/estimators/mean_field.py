@@ -15,8 +15,9 @@ from torchlens.estimators.posterior import Posterior
 from torchlens.estimators.recipe import Recipe
 from torchlens.estimators.response import reciprocal
 from torchlens.estimators.split_algebra import Legs
+from torchlens.model.cleaned import extra_noise
 from torchlens.model.noise import IsotropicNoise
-from torchlens.model.random import Key
+from torchlens.model.random import Key, white_alm
 from torchlens.model.simulation import Simulator
 from torchlens.sphere import almxfl, resize, spectrum
 from torchlens.sphere.pixels import Sampler
@@ -39,6 +40,7 @@ class Estimators:
         coverage, stripes = posterior.noise.coverage, posterior.noise.experiment.stripes
         self.anisotropic = coverage is not None and (stripes is not None or not coverage.uniform)
         self._means: dict[tuple, Tensor] = {}
+        self._narrower: dict[int, Estimators] = {}
 
     def quadratic(self, legs: Legs, mean_field: bool | Tensor) -> tuple[Tensor, Tensor | None]:
         """The raw QE, gradient and curl, and the mean that has been taken from it."""
@@ -53,7 +55,7 @@ class Estimators:
                 self.sims,
                 lambda key: self._simulator.gaussian_sky(key, "lensed", self._simulator.lmax),
                 lambda estimators, simulated: estimators.posterior.quadratic(simulated, QE_ERROR),
-                posterior.qe_response,
+                posterior.qe_response**2 * posterior.qe.n0(1),
             )
         else:
             return raw, None
@@ -66,23 +68,48 @@ class Estimators:
         phi, history = self._iterate(legs, recipe, mean_field)
         if mean_field is not True or not self.anisotropic or not self.map_sims:
             return phi, None, history
+        posterior, rows = self.posterior, recipe.rows
         mean = self._mean(
             ("MAP", legs.noise, recipe),
             self.map_sims,
             lambda key: self._simulator.lensed_sky(key)[0],
             lambda estimators, simulated: estimators._iterate(simulated, recipe, True)[0],
-            self.posterior.prior * self.posterior.qe_variance * self.posterior.qe_response[0],
+            (posterior.priors * posterior.qe_variances * posterior.qe_response)[rows],
         )
         return phi - mean, mean, history
+
+    def with_lmin_b(self, lmin_b: int) -> "Estimators":
+        """The same estimators without the B modes below this multipole."""
+        if lmin_b not in self._narrower:
+            old = self.posterior
+            noise = old.noise.of(old.noise.experiment.replace(lmin_b=lmin_b))
+            self._narrower[lmin_b] = Estimators(
+                Posterior(old.theory, noise, old.settings), self.sims, self.map_sims
+            )
+        return self._narrower[lmin_b]
+
+    def with_twins(self, weighted: Tensor, key: Key, noise: NDArray | None = None) -> Tensor:
+        """Simulated `N^-1 d` as `Prepared.weighted` holds them: with cleaned twins, if the data have any.
+
+        Each twin is its item plus `noise` times the power that cleaning adds to the co-add.
+        """
+        cleaned, model = self.posterior.settings.cleaned, self.posterior.noise
+        if cleaned is None:
+            return weighted
+        twins, root = weighted.clone(), np.sqrt(extra_noise(cleaned, model.experiment)) / model.window
+        for index, share in enumerate([] if noise is None or not root.any() else noise):
+            draw = white_alm((*key, "cleaning", index), len(root), model.lmax, model.engine)
+            twins[index] += model.observed(almxfl(draw, share**0.5 * root))[0]
+        return torch.cat([weighted, twins], 1)
 
     def _iterate(
         self, legs: Legs, recipe: Recipe, mean_field: bool | Tensor
     ) -> tuple[Tensor, tuple[Iteration, ...]]:
         """From the Wiener-filtered QE, whose mean field is also taken from every gradient."""
         raw, mean = self.quadratic(legs, mean_field)
-        start = almxfl(raw[0], self.posterior.qe_variance)
+        start = almxfl(raw[recipe.rows], self.posterior.qe_variances[recipe.rows])
         del raw
-        return self.posterior.maximum(legs, start, None if mean is None else mean[0], recipe)
+        return self.posterior.maximum(legs, start, None if mean is None else mean[recipe.rows], recipe)
 
     def _mean(
         self,

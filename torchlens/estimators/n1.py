@@ -2,7 +2,7 @@
 
 In I, Q, U lensing moves every map alike, so T, P and TP are one formula in matrices. With `V(l) = l C(l)`
 it couples two modes by `f(a, b) = (a + b) . [V(a) + V(b)]`, and the estimator weighs them by
-`w(a, b) = F(a) f(a, b) F(b) / 2`. For `a + b = a' + b' = L`,
+a symmetric w, which at best is `F(a) f(a, b) F(b) / 2`. For `a + b = a' + b' = L`,
 
     R^2 N1 = 2 int_a int_a' C^phi(a' - a) tr[w(a, b)^T f(-a, a') w(a', b') f(-b, b')]
 
@@ -23,11 +23,11 @@ MULTIPOLES = 40  # at which N1 is computed
 
 
 def n1(estimator: Quadratic, curl: bool = False) -> NDArray:
-    """The normalised N1 at each L, interpolated as a share of the co-add's N0."""
+    """The normalised N1 at each L, interpolated as a share of 1 / R_L."""
     big_l, lattice = np.arange(estimator.lmax_phi + 1), Lattice(estimator)
     nodes = np.unique(np.rint(2 + (estimator.lmax_phi - 2) * np.linspace(0, 1, MULTIPOLES) ** 1.5))
     bias, response = np.transpose([lattice.integrals(node + 0.5, curl) for node in nodes])
-    return CubicSpline(nodes, bias * reciprocal(response))(big_l) * estimator.n0(1)[int(curl)]
+    return CubicSpline(nodes, bias * reciprocal(response))(big_l) * reciprocal(estimator.response[int(curl)])
 
 
 class Lattice:
@@ -53,11 +53,8 @@ class Lattice:
         y = (np.arange(-self._steps, self._steps) + 0.5) * self._spacing
         x = y[np.abs(y) < self._edge - wavenumber / 2 + self._spacing]
         modes = np.array(np.meshgrid(x + wavenumber / 2, y, indexing="ij"))
-        filter, spectra = (self._stokes(m, modes) for m in (self._estimator.filter, self._estimator.weights))
-        filter *= (np.hypot(*modes) > 2) & (np.hypot(*modes) < self._edge)
-        v = modes[:, None, None] * spectra
-        coupling = wavenumber * (v + _partner(v))[int(curl)]
-        w = _times(_times(filter, coupling), _partner(filter)) / 2
+        v = modes[:, None, None] * self._stokes(self._estimator.weights, modes)
+        coupling, w = wavenumber * (v + _partner(v))[int(curl)], self._weights(modes, wavenumber, curl)
         left, right = _times(v, w), _times(w, _partner(v))
         of_w, of_left, of_right = map(self._transform, (w, left, right))
         total = 0.0
@@ -67,6 +64,19 @@ class Lattice:
             total -= np.vdot(of_w, self._kernel[i, j] * of_both).real
         cell = (self._spacing / (2 * np.pi)) ** 2
         return 4 * cell**2 * total, cell * np.vdot(w, coupling)
+
+    def _weights(self, modes: NDArray, wavenumber: float, curl: bool) -> NDArray:
+        estimator, length = self._estimator, np.hypot(*modes)
+        shares = estimator.mixture[: 1 if curl else None, int(wavenumber)]
+        inside, total = (length > 2) & (length < self._edge), np.zeros(())
+        filters = [inside * self._stokes(filter, modes) for filter in estimator.filters]
+        for share, form in zip(shares, estimator.forms, strict=False):
+            for term in form:
+                legs = self._stokes(term.left, modes), self._stokes(term.right, modes)
+                left, right = map(_times, legs, filters)
+                slope = wavenumber * modes[int(curl)] if term.gradient else 1
+                total = total + share * _times(left.swapaxes(0, 1), _partner(slope * right))
+        return (total + _partner(total).swapaxes(0, 1)) / 2
 
     def _transform(self, values: NDArray) -> NDArray:
         return fft.fft(fft.rfft(values, self._size), self._size, axis=-2)

@@ -2,8 +2,9 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,15 +12,17 @@ from torch import Tensor
 
 from torchlens import progress
 from torchlens.errors import ConvergenceError
-from torchlens.estimators.bilinear import Bilinear
+from torchlens.estimators.bilinear import Bilinear, Term
 from torchlens.estimators.estimate import Iteration
 from torchlens.estimators.recipe import FINE_GRID, Recipe
-from torchlens.estimators.response import Delensing, reciprocal, response
+from torchlens.estimators.response import Delensing, Quadratic, reciprocal
+from torchlens.estimators.settings import Settings
 from torchlens.estimators.split_algebra import Legs
-from torchlens.model.fields import Lensing, power
+from torchlens.model.cleaned import as_filtered
+from torchlens.model.fields import Lensing, diagonal, power
 from torchlens.model.noise import Noise
 from torchlens.model.theory import Theory
-from torchlens.model.wiener import WienerFilter, isotropic_filter
+from torchlens.model.wiener import WienerFilter
 from torchlens.solvers.lbfgs import ascend
 from torchlens.sphere import almxfl, dot, spectrum
 
@@ -38,51 +41,88 @@ NO_MAXIMUM = (
 )
 
 
-@dataclass(frozen=True)
-class Settings:
-    lmax_unlensed: int
-    lmax_phi: int
-    gradient_spectra: bool
-
-
 class Posterior:
+    """Curves with two rows are of the potential and the curl."""
+
     def __init__(self, theory: Theory, noise: Noise, settings: Settings) -> None:
         self.theory, self.noise, self.settings = theory, noise, settings
         self.lmax_phi = settings.lmax_phi
         self.prior = theory.phi[: self.lmax_phi + 1]
+        self.priors = np.array([self.prior, settings.curl_prior])
         self._modes = (2.0 * np.arange(self.lmax_phi + 1) + 1) * (self.prior > 0)
+        self._weights: dict[bool, NDArray] = {}
+        self._filters: dict[tuple[Noise, str], WienerFilter] = {}
 
     @cached_property
+    def cleaned_noise(self) -> Noise | None:
+        """What the filter of the gradient leg assumes, if that leg has splits of its own."""
+        noise, cleaned = self.noise, self.settings.cleaned
+        return None if cleaned is None else noise.of(as_filtered(cleaned, noise.experiment))
+
+    @property
     def qe_filter(self) -> WienerFilter:
-        return WienerFilter(self.noise, self.theory, "lensed", self.noise.lmax)
+        return self._filter(self.noise, "lensed")
 
-    @cached_property
+    @property
     def map_filter(self) -> WienerFilter:
-        return WienerFilter(self.noise, self.theory, "unlensed", self.settings.lmax_unlensed)
+        return self._filter(self.noise, "unlensed")
 
     @cached_property
+    def qe(self) -> Quadratic:
+        """The QE, as it would be if the noise were isotropic."""
+        return self._isotropic("lensed", "gradient" if self.settings.gradient_spectra else "lensed")
+
+    @property
     def qe_response(self) -> NDArray:
         """R_L of the gradient and the curl."""
-        return self._response("lensed", "gradient" if self.settings.gradient_spectra else "lensed")
+        return self.qe.response
 
     @cached_property
-    def curvature(self) -> NDArray:
+    def curvatures(self) -> NDArray:
         """1 / C_L + R_L on unlensed spectra: the inverse of the posterior's variance."""
-        return (reciprocal(self.prior) + self._response("unlensed", "unlensed")[0]) * (self.prior > 0)
+        unlensed = self._isotropic("unlensed", "unlensed")
+        response = replace(unlensed, variant=replace(unlensed.variant, harden=())).response
+        return (reciprocal(self.priors) + np.maximum(self.qe.gain * response, 0)) * (self.prior > 0)
+
+    @property
+    def curvature(self) -> NDArray:
+        return self.curvatures[0]
+
+    @property
+    def qe_variances(self) -> NDArray:
+        """What turns the raw QE into the Wiener-filtered one."""
+        weighted = self.priors * self.qe.gain
+        return weighted / (1 + weighted * self.qe_response)
 
     @property
     def qe_variance(self) -> NDArray:
-        """What turns the raw QE into the Wiener-filtered one."""
-        return self.prior / (1 + self.prior * self.qe_response[0])
+        return self.qe_variances[0]
 
-    @cached_property
+    @property
     def wiener_weight(self) -> NDArray:
-        """W_L, the fiducial response of the maximum to the true potential (Eq. 6), cross-only or not."""
-        noise = self.noise
-        lmax = min(self.theory.lmax("unlensed"), max(noise.experiment.lmax_sky, self.settings.lmax_unlensed))
-        delensing = Delensing(self.theory, noise.inverse_power, noise.components, self.lmax_phi, lmax)
-        ratio = self.prior * delensing.steps(cross=False)[-1].response[0]
-        return ratio / (1 + ratio)
+        return self.wiener_weights(self.settings.curl)[0]
+
+    def wiener_weights(self, curl: bool) -> NDArray:
+        """W_L, the fiducial response of the maximum to the true potential (Eq. 6) and any curl."""
+        if curl not in self._weights:
+            delensing = self.delensing(curl)
+            self._weights[curl] = delensing.weight(delensing.steps(cross=False)[-1])
+        return self._weights[curl]
+
+    def delensing(self, curl: bool, depth: NDArray | float = 1.0) -> Delensing:
+        """The analytic QE and MAP, with `depth` times the inverse noise power."""
+        noise, cleaned = self.noise, self.cleaned_noise
+        reach = max(noise.experiment.lmax_sky, self.settings.lmax_unlensed)
+        return Delensing(
+            self.theory,
+            depth * noise.inverse_power,
+            noise.components,
+            self.lmax_phi,
+            min(self.theory.lmax("unlensed"), reach),
+            self.priors[1] if curl else None,
+            variant=self.settings.variant,
+            cleaned=None if cleaned is None else depth * cleaned.inverse_power,
+        )
 
     def lensing(self, wiener: WienerFilter, phi: Tensor | None, oversampling: float = FINE_GRID) -> Lensing:
         noise, lmax = self.noise, wiener.lmax_sky
@@ -93,16 +133,28 @@ class Posterior:
 
     def undeflected(self) -> Bilinear:
         """The raw QE: the gradient at no deflection, with lensed spectra."""
-        wiener, reweighting = self.qe_filter, None
-        if self.settings.gradient_spectra:
-            weights = self.theory.matrix("gradient", self.noise.components, self.noise.lmax)
-            reweighting = weights @ power(wiener.spectra, -1)
-        return Bilinear(wiener, self.lensing(wiener, None), self.lmax_phi, self._deflection, reweighting)
+        qe, terms = self.qe, [Term()]
+        if not qe.variant.symmetric or qe.variant.harden or self.settings.gradient_spectra:
+            unweigh = power(self.qe_filter.spectra, -1)  # from the Wiener-filtered sky back to r
+            terms = [
+                Term(product.left, product.right @ unweigh, product.gradient, share)
+                for form, share in zip(qe.forms, qe.mixture, strict=True)
+                for product in form
+            ]
+        return self._bilinear("lensed", self.lensing(self.qe_filter, None), terms)
 
     def deflected(self, phi: Tensor | None, oversampling: float = FINE_GRID) -> Bilinear:
-        """The gradient of the quadratic term of ln L at phi."""
-        lensing = self.lensing(self.map_filter, phi, oversampling)
-        return Bilinear(self.map_filter, lensing, self.lmax_phi, self._deflection)
+        """The gradient of the quadratic term of ln L at phi, whose second row may be a curl."""
+        self.settings.require_map()
+        variant, components, term = self.settings.variant, self.noise.components, Term()
+        if not self.qe.optimal:
+            term = Term(scale=self.qe.gain)
+        if variant.gradient_lmax is not None:
+            cut = variant.cut(self.settings.lmax_unlensed)
+            term = replace(term, right=diagonal(np.tile(cut, (len(components), 1))))
+        if variant.field_pair is not None:  # EB: the unlensed sky has no B for the gradient leg
+            term = replace(term, left=self.qe.forms[0][1].left)
+        return self._bilinear("unlensed", self.lensing(self.map_filter, phi, oversampling), [term])
 
     def quadratic(self, legs: Legs, error: float) -> Tensor:
         form = self.undeflected()
@@ -115,22 +167,28 @@ class Posterior:
     def maximum(
         self, legs: Legs, start: Tensor, mean_field: Tensor | None, recipe: Recipe
     ) -> tuple[Tensor, tuple[Iteration, ...]]:
-        """Ascend in the potential over its posterior standard deviation, where the Hessian is near 1."""
+        """Ascend in the potential over its posterior standard deviation, where the Hessian is near 1.
+
+        If the recipe has the curl, that is a second row of `start`, the raw QE's `mean_field` and the result.
+        """
         big_l, wiener = np.arange(self.lmax_phi + 1), self.map_filter
+        rows = recipe.rows
+        if mean_field is not None and not self.qe.optimal:
+            mean_field = almxfl(mean_field, self.qe.gain[rows])
         drag = (
             DRAG * wiener.leverage / 2 * big_l * (big_l + 1)
             if recipe.secant and not wiener.in_data_space
             else 0
         )
-        sigma = np.sqrt(reciprocal(self.curvature + drag)) * (self.prior > 0)
-        prior_share = sigma**2 * reciprocal(self.prior)
+        sigma = np.sqrt(reciprocal(self.curvatures[rows] + drag)) * (self.prior > 0)
+        prior_share, signal_share = (sigma**2 * reciprocal(cl) for cl in (self.priors[rows], self.prior))
         history: list[Iteration] = []
-        state: Tensor | None = None
+        state: Any = None
         cg_steps: tuple[int, ...] = ()
 
         def uphill(point: Tensor) -> Tensor:
             nonlocal state, cg_steps
-            size = self._worst_band(spectrum(point).cpu().numpy() * prior_share)
+            size = self._worst_band(spectrum(point).cpu().numpy() * signal_share)
             if not size < RUNAWAY:
                 raise ConvergenceError(
                     f"The iteration diverged: the potential is {size:.3g} times its prior's size."
@@ -139,13 +197,13 @@ class Posterior:
             error = recipe.gradient_error(history[-1] if history else None)
             filtered = form.filter(legs.data, error, state)
             state, cg_steps = filtered.state, tuple(filtered.steps)
-            gradient = form.gradient(filtered)[0]
+            gradient = form.gradient(filtered)[rows]
             if mean_field is not None:
                 gradient = gradient - mean_field
             return almxfl(gradient, sigma).sub_(almxfl(point, prior_share))
 
         def mean_product(a: Tensor, b: Tensor) -> float:
-            return float(dot(a, b)) / (self._modes.sum() * self.noise.sky_fraction)
+            return float(dot(a, b).sum()) / (self._modes.sum() * self.noise.sky_fraction)
 
         steps = ascend(uphill, almxfl(start, reciprocal(sigma)), mean_product, recipe.length, recipe.secant)
         with progress.task("MAP steps", recipe.steps) as advance:
@@ -166,7 +224,7 @@ class Posterior:
         """The root of the largest mean over the observed modes of a band."""
         # A band needs a few multipoles for its mean to be steady.
         edges = sorted({0, *(edge for edge in (int(band * self.lmax_phi) for band in BANDS) if edge > 4)})
-        means = np.add.reduceat(squares * self._modes, edges) * reciprocal(
+        means = np.add.reduceat(squares * self._modes, edges, -1) * reciprocal(
             np.add.reduceat(self._modes, edges)
         )
         return math.sqrt(means.max() / self.noise.sky_fraction)
@@ -177,9 +235,23 @@ class Posterior:
         big_l = np.arange(self.lmax_phi + 1)
         return float(np.average(big_l * (big_l + 1) * reciprocal(self.curvature), weights=2 * big_l + 1))
 
-    def _response(self, filtered: str, weights: str) -> NDArray:
-        components, lmax = self.noise.components, self.noise.lmax
-        filter = isotropic_filter(self.theory.matrix(filtered, components, lmax), self.noise.inverse_power)
-        found = response(filter, self.theory.matrix(weights, components, lmax), components, self.lmax_phi)
-        found[:, :2] = 0
-        return found
+    def _isotropic(self, kind: str, weights: str) -> Quadratic:
+        matrices = (
+            self.theory.matrix(name, self.noise.components, self.noise.lmax) for name in (kind, weights)
+        )
+        return replace(self.delensing(curl=False).start, spectra=next(matrices), weights=next(matrices))
+
+    def _filter(self, noise: Noise, kind: str) -> WienerFilter:
+        if (noise, kind) not in self._filters:
+            theory = self.theory
+            if self.settings.variant.field_pair is not None:  # each field is filtered by itself
+                lensed, unlensed = ({**cl, "te": 0 * cl["te"]} for cl in (theory.lensed, theory.unlensed))
+                theory = replace(theory, lensed=lensed, unlensed=unlensed)
+            lmax = noise.lmax if kind == "lensed" else self.settings.lmax_unlensed
+            self._filters[noise, kind] = WienerFilter(noise, theory, kind, lmax)
+        return self._filters[noise, kind]
+
+    def _bilinear(self, kind: str, lensing: Lensing, terms: list[Term]) -> Bilinear:
+        cleaned = None if self.cleaned_noise is None else self._filter(self.cleaned_noise, kind)
+        wiener = self._filter(self.noise, kind)
+        return Bilinear(wiener, lensing, self.lmax_phi, self._deflection, tuple(terms), cleaned)

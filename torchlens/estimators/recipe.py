@@ -23,6 +23,12 @@ class Recipe:
     secant: bool
     oversampling: float
     length: float = 0.5
+    curl: bool = False  # whether the curl is reconstructed too
+
+    @property
+    def rows(self) -> int | slice:
+        """Which of the potential and the curl are reconstructed."""
+        return slice(2) if self.curl else 0
 
     @staticmethod
     def named(name: str, tolerance: float | None = None, steps: int | None = None) -> "Recipe":

@@ -1,7 +1,8 @@
 """The public face of the estimators."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,19 +13,23 @@ from torch import Tensor
 from torchlens import ESTIMATORS, progress
 from torchlens.errors import InputError, choose
 from torchlens.estimators.cost import Cost, estimate_memory, reduction_memory, seconds_needed
-from torchlens.estimators.estimate import Estimate, Pairs
+from torchlens.estimators.delensing import LargeScaleB, delens, unmeasurable, without_large_b
+from torchlens.estimators.estimate import Delensed, Estimate, Pairs
 from torchlens.estimators.mean_field import QE_ERROR, Estimators
-from torchlens.estimators.posterior import CONVERGED, Posterior, Settings
+from torchlens.estimators.posterior import CONVERGED, Posterior
 from torchlens.estimators.recipe import Recipe
 from torchlens.estimators.response import reciprocal
+from torchlens.estimators.settings import CURL_PRIOR, Settings, checked_curl_prior, checked_variant, whole
 from torchlens.estimators.split_algebra import Legs, checked_subset, legs, subsets
 from torchlens.model.apodisation import require_apodised
 from torchlens.model.beams import on_common_beam
-from torchlens.model.experiment import Experiment
-from torchlens.model.noise import noise_model
-from torchlens.model.splits import Data, inspected
+from torchlens.model.cleaned import checked_cleaned, described
+from torchlens.model.experiment import Curve, Experiment
+from torchlens.model.noise import Noise, noise_model
+from torchlens.model.random import Key
+from torchlens.model.splits import Data, about_cleaned, inspected, inspected_twins
 from torchlens.model.theory import Theory
-from torchlens.model.wiener import Filtered
+from torchlens.model.wiener import Filtered, WienerFilter
 from torchlens.sphere import almxfl, get_engine, lmax_of
 from torchlens.sphere.memory import require_memory
 from torchlens.sphere.pixels import Pixels
@@ -36,6 +41,14 @@ class Prepared(Data):
 
     estimators: Estimators = field(repr=False)
     filtered: Filtered | None = field(default=None, repr=False)
+
+    @property
+    def twins(self) -> Data | None:
+        """The cleaned splits, as their own filter sees them."""
+        noise = self.estimators.posterior.cleaned_noise
+        if noise is None:
+            return None
+        return Data(noise.reweighted(self.weighted[:, len(noise.components) :], self.noise), noise)
 
     def prefiltered(self) -> "Prepared":
         """With each split through the QE's filter, if that takes a solve, so that no subset repeats it."""
@@ -66,59 +79,89 @@ class Reconstructor:
         engine: str | None = None,
         precision: str = "single",
         gradient_spectra: bool = False,
+        field_pair: str | None = None,
+        gradient_lmax: int | None = None,
+        harden: str | Iterable[str] = (),
+        profile: Curve | None = None,
+        cleaned: Mapping[str, Any] | None = None,
+        curl: bool = False,
+        curl_prior: float | ArrayLike = CURL_PRIOR,
         mean_field_sims: int = 32,
         map_mean_field_sims: int = 8,
     ) -> None:
         experiment.require_same_sky(theory)
         lmax = experiment.lmax
         self.theory, self.experiment = theory, experiment
-        self.settings = Settings(
-            _whole("lmax_unlensed", lmax_unlensed, experiment.lmax_unlensed, lmax, 2 * lmax + 500),
-            _whole("lmax_phi", lmax_phi, lmax, 4, 2 * lmax),
-            gradient_spectra,
-        )
+        lmax_unlensed = whole("lmax_unlensed", lmax_unlensed, experiment.lmax_unlensed, lmax, 2 * lmax + 500)
+        lmax_phi = whole("lmax_phi", lmax_phi, lmax, 4, 2 * lmax)
         self.sims = (
-            _whole("mean_field_sims", mean_field_sims, 0, 2, 10**5),
-            map_mean_field_sims
-            and _whole("map_mean_field_sims, unless 0,", map_mean_field_sims, 0, 2, 10**5),
+            whole("mean_field_sims", mean_field_sims, 0, 2, 10**5),
+            map_mean_field_sims and whole("map_mean_field_sims, unless 0,", map_mean_field_sims, 0, 2, 10**5),
         )
-        theory.require("unlensed", self.settings.lmax_unlensed, "lmax_unlensed")
-        theory.require("phi", self.settings.lmax_phi, "lmax_phi")
+        theory.require("unlensed", lmax_unlensed, "lmax_unlensed")
+        theory.require("phi", lmax_phi, "lmax_phi")
         for kind in ("lensed", "gradient")[: 1 + gradient_spectra]:
             theory.require(kind, lmax, "the QE")
+        self.settings = Settings(
+            lmax_unlensed,
+            lmax_phi,
+            gradient_spectra,
+            checked_variant(experiment, field_pair, gradient_lmax, harden, profile),
+            None if cleaned is None else checked_cleaned(cleaned, experiment),
+            bool(curl),
+            checked_curl_prior(curl_prior, theory, lmax_phi),
+        )
         self.engine = get_engine(device, engine, precision)
         self._last: tuple[Pixels | None, NDArray | None, Estimators] | None = None
 
-    def prepare(self, splits: Splits, like: Prepared | None = None) -> Prepared:
+    def prepare(
+        self,
+        splits: Splits,
+        like: Prepared | None = None,
+        *,
+        cleaned: ArrayLike | Tensor | None = None,
+        seed: int | Key | None = None,
+    ) -> Prepared:
         """Check the splits and reduce them to alm. Every method takes the result in place of them.
 
+        `cleaned` has a foreground-cleaned twin of each split, for the gradient leg. A simulation without
+        foregrounds may give a `seed` instead, for the noise that cleaning adds.
         With `like` they are a simulation of those data, and lose the same bad pixels.
         """
         if isinstance(splits, Prepared):
             if splits.estimators.posterior.settings is not self.settings:
                 raise InputError("These splits were prepared by another Reconstructor.")
+            if cleaned is not None:
+                raise InputError("Prepare the splits and their cleaned twins in one call.")
             return splits
+        wanted = self.settings.cleaned is not None
+        if (cleaned is not None) != wanted and (not wanted or seed is None):
+            raise InputError(
+                "A cleaned gradient leg needs both `Reconstructor(..., cleaned={...})`, with the noise and "
+                "beam where they are not the data's, and `prepare(splits, cleaned=cleaned_splits)`."
+            )
         items, pixels, bad = inspected(splits, self.experiment)
+        twins: Sequence = ()
+        if cleaned is not None:
+            with about_cleaned(len(items)):
+                twins, bad = inspected_twins(cleaned, self.experiment, len(items), pixels, bad)
         self.experiment.weights(len(items))
-        self._require_memory(reduction_memory(self.engine, self.experiment, pixels, len(items)))
+        self._require_memory(reduction_memory(self.engine, self.experiment, pixels, len(items) + len(twins)))
         if like is not None:
             like.require_match(len(items), pixels, bad)
         estimators = self._estimators(pixels, bad) if like is None else like.estimators
         posterior = estimators.posterior
-        weighted = []
-        with progress.task("Transforming splits", len(items)) as advance:
-            for item in items:
-                weighted.append(posterior.noise.reduce(item))
-                advance(1, "")
-        data = Prepared(torch.stack(weighted), posterior.noise, estimators)
-        del weighted
-        data.check_power(self.theory)
-        data.check_independence()
-        beams = self.experiment.beams(self.experiment.lmax)
-        if len(beams) > 1:
-            for item, split, beam in zip(items, data.weighted, beams, strict=True):
-                split[:] = on_common_beam(item, split, beam, posterior.qe_filter)
-        return data
+        weighted = self._reduced(items, self.experiment, None, posterior.qe_filter)
+        if cleaned is None:
+            key = seed if isinstance(seed, tuple) else ("sky", whole("seed", seed, 0, 0, 2**63))
+            weighted = estimators.with_twins(weighted, key, 1 / self.experiment.weights(len(items)))
+        else:
+            own = described(self.settings.cleaned or {}, self.experiment)
+            with about_cleaned(len(items)):
+                own.weights(len(items))
+                reduced = self._reduced(twins, own, posterior.cleaned_noise, posterior.qe_filter)
+            weighted = torch.cat([weighted, reduced], 1)
+        return Prepared(weighted, posterior.noise, estimators)
 
     def quadratic(
         self,
@@ -129,12 +172,15 @@ class Reconstructor:
         mean_field: MeanField = True,
     ) -> Estimate:
         """The QE of the potential and its curl, from all splits or a `subset` of their indices."""
-        estimators, chosen = self._legs(splits, cross, subset, None)
-        posterior = estimators.posterior
-        raw, mean = estimators.quadratic(chosen, self._given(mean_field))
+        data = self.prepare(splits)
+        given = self._given(mean_field)
+        raw, mean = data.estimators.quadratic(self._legs(data, cross, subset, None), given)
+        posterior = data.estimators.posterior
         phi, curl = almxfl(raw, reciprocal(posterior.qe_response))
         mean = None if mean is None else almxfl(mean[0], reciprocal(posterior.qe_response[0]))
-        return Estimate(phi, almxfl(raw[0], posterior.qe_variance), posterior.qe_response[0], curl, mean)
+        wiener = almxfl(raw[0], posterior.qe_variance)
+        delens = self._delens(data, subset, wiener, None, given is not False)
+        return Estimate(phi, wiener, posterior.qe_response[0], curl, mean, delens=delens)
 
     def iterative(
         self,
@@ -146,15 +192,32 @@ class Reconstructor:
         tolerance: float | None = None,
         steps: int | None = None,
         mean_field: MeanField = True,
+        curl: bool | None = None,
     ) -> Estimate:
-        """The MAP. It stops within `tolerance` of the maximum, or after exactly `steps` steps."""
-        plan = Recipe.named(recipe, tolerance, steps)
-        estimators, chosen = self._legs(splits, cross, subset, plan.oversampling)
-        require_apodised(estimators.posterior.noise, self.theory)
-        phi, mean, history = estimators.maximum(chosen, plan, self._given(mean_field))
-        weight = estimators.posterior.wiener_weight
-        mean = None if mean is None else almxfl(mean, reciprocal(weight))
-        return Estimate(almxfl(phi, reciprocal(weight)), phi, weight, None, mean, history)
+        """The MAP. It stops within `tolerance` of the maximum, or after exactly `steps` steps.
+
+        With `curl`, by default the Reconstructor's, it is the joint maximum in the potential and the curl.
+        """
+        plan = replace(
+            Recipe.named(recipe, tolerance, steps), curl=bool(self.settings.curl if curl is None else curl)
+        )
+        self.settings.require_map()
+        data = self.prepare(splits)
+        chosen, given = self._legs(data, cross, subset, plan.oversampling), self._given(mean_field)
+        require_apodised(data.noise, self.theory)
+        maximum, mean, history = data.estimators.maximum(chosen, plan, given)
+        del chosen
+        weights = data.estimators.posterior.wiener_weights(plan.curl)
+        rows = torch.atleast_2d(maximum)
+        normalised = almxfl(rows, reciprocal(weights))
+        mean = None if mean is None else almxfl(torch.atleast_2d(mean)[0], reciprocal(weights[0]))
+        delens = self._delens(data, subset, maximum, plan, given is not False)
+        found = Estimate(normalised[0], rows[0], weights[0], None, mean, history, delens=delens)
+        return (
+            replace(found, curl=normalised[1], curl_wiener=rows[1], curl_response=weights[1])
+            if plan.curl
+            else found
+        )
 
     def estimate(
         self,
@@ -180,7 +243,7 @@ class Reconstructor:
         chosen, estimates = subsets(data.n_splits, partitions) or [(0,)], {}
         with progress.task("Pairs", len(chosen)) as advance:
             for subset in chosen:
-                estimates[subset] = self.estimate(data, name, subset=subset, **options)
+                estimates[subset] = replace(self.estimate(data, name, subset=subset, **options), delens=None)
                 advance(1, "")
         return Pairs(estimates, data.weights)
 
@@ -194,8 +257,20 @@ class Reconstructor:
     ) -> Tensor:
         """The gradient of the quadratic term of ln L at phi, with the Wiener filter converged."""
         potential = self._potential(phi, "phi")
-        estimators, chosen = self._legs(splits, cross, subset, Recipe.named("paper").oversampling)
-        return estimators.posterior.gradient(chosen, potential, CONVERGED[self.engine.precision])[0]
+        data = self.prepare(splits)
+        chosen = self._legs(data, cross, subset, Recipe.named("paper").oversampling)
+        return data.estimators.posterior.gradient(chosen, potential, CONVERGED[self.engine.precision])[0]
+
+    def large_scale_b(self, splits: ArrayLike | Tensor) -> LargeScaleB:
+        """The B modes below those that delensing uses, whose `power(template)` is what a template leaves."""
+        if reason := unmeasurable(self.experiment):
+            raise InputError(reason)
+        if isinstance(splits, Prepared):
+            raise InputError("Pass the splits themselves: prepared ones may have lost their large-scale B.")
+        data = self._all_b.prepare(splits)
+        return LargeScaleB.of(
+            data, data.estimators.posterior, without_large_b(self.experiment).limits("b")[0]
+        )
 
     def cost(self, splits: Splits, estimators: Iterable[str] = ESTIMATORS, pairs: bool = False) -> Cost:
         """Rough peak memory and time of making these estimates, scaled from one timed transform."""
@@ -204,6 +279,7 @@ class Reconstructor:
         count = data.n_splits if any("cross" in name for name in names) else 1
         grid = Recipe.named("fast").oversampling if any("map" in name for name in names) else None
         if grid:
+            self.settings.require_map()
             require_apodised(data.noise, self.theory)
         memory = max(
             reduction_memory(self.engine, self.experiment, data.noise.pixels, data.n_splits),
@@ -211,14 +287,55 @@ class Reconstructor:
         )
         return Cost(memory, seconds_needed(data.estimators, data.n_splits, names, pairs))
 
-    def _legs(
-        self, splits: Splits, cross: bool, subset: Sequence[int] | None, grid: float | None
-    ) -> tuple[Estimators, Legs]:
-        data = self.prepare(splits)
+    @cached_property
+    def _all_b(self) -> "Reconstructor":
+        engine, experiment = self.engine, self.experiment.replace(lmin_b=None)
+        limits: dict[str, Any] = {"lmax_unlensed": experiment.lmax, "lmax_phi": 4}
+        return Reconstructor(
+            self.theory,
+            experiment,
+            **limits,
+            device=engine.device,
+            engine=engine.name,
+            precision=engine.precision,
+        )
+
+    def _reduced(self, items: Sequence, own: Experiment, model: Noise | None, wiener: WienerFilter) -> Tensor:
+        """`N^-1 d` on the filter's beam, of splits with `own` beams and perhaps a noise `model` too."""
+        noise, reduced = wiener.noise, []
+        with progress.task("Transforming splits", len(items)) as advance:
+            for item in items:
+                reduced.append(noise.reduce(item))
+                advance(1, "")
+        weighted = torch.stack(reduced)
+        del reduced
+        data = Data(weighted, noise) if model is None else Data(model.reweighted(weighted, noise), model)
+        data.check_power(self.theory)
+        data.check_independence()
+        beams = own.beams(noise.lmax)
+        if len(beams) > 1 or not np.array_equal(beams[0], noise.experiment.common_beam(noise.lmax)):
+            beams = np.broadcast_to(beams, (len(items), noise.lmax + 1))
+            for item, split, beam in zip(items, weighted, beams, strict=True):
+                split[:] = on_common_beam(item, split, beam, wiener)
+        return weighted
+
+    def _legs(self, data: Prepared, cross: bool, subset: Sequence[int] | None, grid: float | None) -> Legs:
         indices = checked_subset(subset, data.n_splits)
         count = len(indices) if cross else 1
         self._require_memory(estimate_memory(self.engine, self.experiment, self.settings, count, grid))
-        return data.estimators, legs(data.weighted, data.weights, indices, cross, data.filtered)
+        return legs(data.weighted, data.weights, indices, cross, data.filtered)
+
+    def _delens(
+        self,
+        data: Prepared,
+        subset: Sequence[int] | None,
+        found: Tensor,
+        plan: Recipe | None,
+        mean_field: bool,
+    ) -> Callable[[], Delensed]:
+        """What delenses later, and until then holds only the co-add. A QE has no `plan`."""
+        coadd = legs(data.weighted, data.weights, checked_subset(subset, data.n_splits), False)
+        return cache(partial(delens, data.estimators, coadd, found, plan, mean_field))
 
     def _estimators(self, pixels: Pixels | None, bad: NDArray | None) -> Estimators:
         """The estimators for data on these pixels, with zero weight on the bad ones."""
@@ -242,11 +359,3 @@ class Reconstructor:
     def _require_memory(self, needed: int) -> None:
         remedy = "Lower lmax, use fewer splits or single precision, or run on a larger machine."
         require_memory(needed, self.engine.device, "This reconstruction", remedy)
-
-
-def _whole(name: str, value: int | None, default: int, least: int, most: int) -> int:
-    if value is None:
-        return default
-    if not isinstance(value, int | np.integer) or not least <= value <= most:
-        raise InputError(f"{name} must be a whole number from {least} to {most}, not {value!r}.")
-    return int(value)

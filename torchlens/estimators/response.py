@@ -3,13 +3,16 @@
 Matrices have shape `(lmax + 1, c, c)`, and results `(2, lmax_phi + 1)`: gradient and curl.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import product
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from torchlens.estimators.variant import Form, Variant
 from torchlens.model.partial_lensing import PartialLensing
 from torchlens.model.theory import Theory, spectra_matrix
 from torchlens.model.wiener import isotropic_filter
@@ -18,6 +21,8 @@ from torchlens.sphere.wigner import Angles
 # Each spin's unit vector in T, E, B.
 SPINS = {0: np.array([1, 0, 0]), 2: -np.array([0, 1, 1j]) / 2**0.5, -2: -np.array([0, 1, -1j]) / 2**0.5}
 DELENSING_ITERATIONS = 5
+# Contaminants whose responses differ by less than this share are hardened against as one.
+DEGENERATE = 1e-6
 
 
 def reciprocal(values: NDArray) -> NDArray:
@@ -25,42 +30,52 @@ def reciprocal(values: NDArray) -> NDArray:
     return np.divide(1.0, values, out=np.zeros_like(values), where=values > 0)
 
 
-def gradient_variance(residual: NDArray, weights: NDArray, components: str, lmax_phi: int) -> NDArray:
-    """The power of `g(r, x)` for a Gaussian r with the spectra `residual`, and `x = weights r`."""
-    lmax = len(residual) - 1
+def covariance(
+    first: Form, second: Form, spectra: Sequence[Sequence[NDArray]], components: str, lmax_phi: int
+) -> NDArray:
+    """The cross-power of two estimators of Gaussian fields. One with no gradient has no curl.
+
+    `spectra[i][j]` is that of the field under the first's left (0) or right (1) leg with the second's.
+    """
+    lmax = len(spectra[0][0]) - 1
     angles, ell = Angles(2 * lmax + lmax_phi), np.arange(lmax + 1)
     rows = ["teb".index(component) for component in components]
     basis = {spin: vector[rows] for spin, vector in SPINS.items() if vector[rows].any()}
-    spectra = residual, weights @ residual, weights @ residual @ weights  # by the number of x legs
 
-    # A leg is a step and a spin: r for a step of 0, and else x with its spin raised or lowered.
     @cache
-    def correlation(a: tuple[int, int], b: tuple[int, int]) -> NDArray:
-        (i, s), (j, t) = a, b
-        # Reflecting or exchanging the legs spares most transforms, and puts an x first.
-        first = max((a, b), ((-i, -s), (-j, -t)), (b, a), ((-j, -t), (-i, -s)))
-        if first != (a, b):
-            return correlation(*first) * (1 if abs(first[0][0]) == abs(i) else -1)
-        cl = (basis[s] @ spectra[abs(i) + abs(j)] @ basis[t].conj()).real
-        for step, spin in (a, b):
+    def matrix(p: int, side: int, q: int, other: int) -> NDArray:
+        a, b = (first[p].left, first[p].right)[side], (second[q].left, second[q].right)[other]
+        return a @ spectra[side][other] @ b.mT
+
+    # A leg is a step that raises or lowers its spin, that spin, its product, and its side there.
+    @cache
+    def correlation(a: tuple[int, ...], b: tuple[int, ...]) -> NDArray:
+        (i, s, *one), (j, t, *two) = a, b
+        # Reflecting or exchanging the legs spares most transforms.
+        alike = [(a, b, 1), ((-i, -s, *one), (-j, -t, *two), 1)]
+        alike += [(y, x, (-1) ** abs(i + j)) for x, y, _ in alike if first is second]
+        if (chosen := max(alike))[:2] != (a, b):
+            return correlation(*chosen[:2]) * chosen[2]
+        cl = (basis[s] @ matrix(*one, *two) @ basis[t].conj()).real
+        for step, spin in ((i, s), (j, t)):
             if step:
                 cl = cl * step * np.sqrt(np.maximum((ell - step * spin) * (ell + step * spin + 1), 0))
         return angles.correlation(cl, s + i, t + j)
 
-    powers = []
-    for step in (1, -1):  # the spin-1 map sum_s r_-s eth x_s, with itself and with its conjugate
+    def power(i: int, j: int) -> NDArray:
+        """Of the spin-i map `sum_s left_-s eth^i right_s` with the second's of spin j."""
         xi = np.zeros_like(angles.theta)
-        for s, t in product(basis, repeat=2):
-            xi += correlation((0, -s), (0, -t)) * correlation((1, s), (step, t))
-            xi += correlation((0, -s), (step, t)) * correlation((1, s), (0, -t))
-        powers.append(angles.spectrum(xi, 1, step, lmax_phi))
-    big_l = np.arange(lmax_phi + 1)
-    return big_l * (big_l + 1) / 2 * np.array([powers[0] - powers[1], powers[0] + powers[1]])
+        for p, q, s, t in product(range(len(first)), range(len(second)), basis, basis):
+            left, right, others = (0, -s, p, 0), (i, s, p, 1), ((0, -t, q, 0), (j, t, q, 1))
+            for one, two in (others, others[::-1]):
+                xi += correlation(left, one) * correlation(right, two)
+        return angles.spectrum(xi, i, j, lmax_phi)
 
-
-def response(filter: NDArray, weights: NDArray, components: str, lmax_phi: int) -> NDArray:
-    """R_L of the estimator with this filter, for a sky that responds to lensing as its weights assume."""
-    return gradient_variance(filter, weights, components, lmax_phi)
+    i, j, big_l = int(first[0].gradient), int(second[0].gradient), np.arange(lmax_phi + 1)
+    if i and j:
+        same, conjugate = power(1, 1), power(1, -1)
+        return big_l * (big_l + 1) / 2 * np.array([same - conjugate, same + conjugate])
+    return np.outer([1, 0], power(i, j) * np.sqrt(big_l * (big_l + 1)) ** (i + j))
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,26 +88,78 @@ class Quadratic:
     weights: NDArray  # how the spectra respond to lensing
     potential: NDArray  # C_L of what lenses this sky
     lmax_phi: int
+    variant: Variant = field(default_factory=Variant)
+    cleaned: NDArray | None = None  # the inverse noise of the splits in the gradient leg
     _n0: dict[float, NDArray] = field(default_factory=dict, init=False, repr=False)
 
+    @property
+    def optimal(self) -> bool:
+        """Whether the co-add's variance is the response."""
+        return self.variant.symmetric and self.cleaned is None
+
     @cached_property
-    def filter(self) -> NDArray:
-        return isotropic_filter(self.spectra, self.inverse_noise)
+    def filters(self) -> tuple[NDArray, NDArray]:
+        """Of the left leg and the right."""
+        own = isotropic_filter(self._assumed, self.inverse_noise)
+        return own, own if self.cleaned is None else isotropic_filter(self._assumed, self.cleaned)
+
+    @cached_property
+    def forms(self) -> list[Form]:
+        return self.variant.forms(self.weights, self.components)
+
+    @cached_property
+    def mixture(self) -> NDArray:
+        """How much of each form the estimator takes so as to be blind to the contaminants: `(forms, L)`."""
+        responses = self._responses[:, :, 0].transpose(2, 0, 1)
+        scale = np.sqrt(reciprocal(np.abs(np.diagonal(responses, 0, 1, 2)[:, 1:])))
+        outer = scale[:, :, None] * scale[:, None]
+        inverse = outer * np.linalg.pinv(outer * responses[:, 1:, 1:], DEGENERATE)
+        return np.vstack([np.ones(len(responses)), -(responses[:, :1, 1:] @ inverse)[:, 0].T])
 
     @cached_property
     def response(self) -> NDArray:
-        return response(self.filter, self.weights, self.components, self.lmax_phi)
+        found = (self.mixture[:, None] * self._responses[:, 0]).sum(0)
+        found[:, :2] = 0
+        return found
+
+    @cached_property
+    def gain(self) -> NDArray:
+        """Response over variance: what makes the estimator weigh against a prior as a likelihood would."""
+        return np.ones_like(self.response) if self.optimal else reciprocal(self.response * self.n0(1))
 
     def n0(self, noise: float) -> NDArray:
         """The normalised N0 for data with `noise` times the co-add's noise power: 0 for cross-only."""
-        if noise == 1:
+        if noise == 1 and self.optimal:
             return reciprocal(self.response)
         if noise not in self._n0:
             # F (C + noise N) F, written so that N, which is infinite outside the band, does not appear.
-            residual = noise * self.filter + (1 - noise) * self.filter @ self.spectra @ self.filter
-            variance = gradient_variance(residual, self.weights, self.components, self.lmax_phi)
+            # What the two legs have in common is the noise of the first.
+            (own, cleaned), sky = self.filters, self.spectra - noise * self._assumed
+            first, mixed, second = (
+                a @ sky @ b + noise * b for a, b in ((own, own), (own, cleaned), (cleaned, cleaned))
+            )
+            variances = self._covariances(self.forms, [[first, mixed], [mixed.mT, second]])
+            variance = np.einsum("il,ijcl,jl->cl", self.mixture, variances, self.mixture)
             self._n0[noise] = variance * reciprocal(self.response) ** 2
         return self._n0[noise]
+
+    @property
+    def _assumed(self) -> NDArray:
+        """The filter's spectra. A pair of fields is filtered apart, so that it holds no third."""
+        return (
+            self.spectra if self.variant.field_pair is None else self.spectra * np.eye(len(self.components))
+        )
+
+    @cached_property
+    def _responses(self) -> NDArray:
+        """Of each form to lensing and to each contaminant."""
+        causes = self.forms if self.optimal else self.variant.causes(self.weights, self.components)
+        return self._covariances(causes, [[filter, filter] for filter in self.filters])
+
+    def _covariances(self, others: list[Form], spectra: list[list[NDArray]]) -> NDArray:
+        return np.array(
+            [[covariance(a, b, spectra, self.components, self.lmax_phi) for b in others] for a in self.forms]
+        )
 
 
 class Delensing:
@@ -100,29 +167,61 @@ class Delensing:
 
     For the co-add that is `C_L (1 - rho_L^2)`. Cross-only has the N0 of data without noise, but its Wiener
     weight W still allows for the noise, so it leaves more than `rho^2 = C_L / (C_L + N0)` would.
+    `curl` is the prior of a curl that is reconstructed too, and leaves a residual of its own. The `options`
+    are those of `Quadratic`.
     """
 
     def __init__(
-        self, theory: Theory, inverse_noise: NDArray, components: str, lmax_phi: int, lmax_sky: int
+        self,
+        theory: Theory,
+        inverse_noise: NDArray,
+        components: str,
+        lmax_phi: int,
+        lmax_sky: int,
+        curl: NDArray | None = None,
+        **options: Any,
     ) -> None:
         lmax = inverse_noise.shape[1] - 1
         self._unlensed = {pair: cl[: lmax_sky + 1] for pair, cl in theory.unlensed.items()}
         lensed, phi = theory.matrix("lensed", components, lmax), theory.phi[: max(lmax_sky, lmax_phi) + 1]
-        self.start = Quadratic(components, inverse_noise, lensed, lensed, phi, lmax_phi)
+        self.start = Quadratic(components, inverse_noise, lensed, lensed, phi, lmax_phi, **options)
+        self._priors = self.start.potential[None]
+        if curl is not None:
+            self._priors = np.vstack([self._priors, np.pad(curl, (0, self._priors.size - curl.size))])
 
     @cached_property
     def _lens(self) -> PartialLensing:
         start = self.start
-        return PartialLensing(self._unlensed, start.potential, start.components, len(start.spectra) - 1)
+        return PartialLensing(self._unlensed, self._priors.sum(0), start.components, len(start.spectra) - 1)
 
     def steps(self, cross: bool) -> list[Quadratic]:
         """The QE, and then each iteration."""
         start = self.start
-        steps, prior = [start], start.potential[: start.lmax_phi + 1]
+        steps = [start]
         for _ in range(DELENSING_ITERATIONS):
-            ratio, noise = prior * steps[-1].response[0], steps[-1].n0(0 if cross else 1)[0]
-            left = start.potential.copy()
-            left[: prior.size] = (prior + ratio**2 * noise) / (1 + ratio) ** 2
-            spectra = spectra_matrix(self._lens(left), start.components, len(start.spectra) - 1)
-            steps.append(replace(start, spectra=spectra, weights=spectra, potential=left))
+            left = self.left(steps[-1], cross)
+            spectra = spectra_matrix(self._lens(*left), start.components, len(start.spectra) - 1)
+            steps.append(replace(start, spectra=spectra, weights=spectra, potential=left[0]))
         return steps
+
+    def weight(self, step: Quadratic) -> NDArray:
+        """W_L of the potential and any curl. Every step weighs its gradient by the QE's gain."""
+        rows, size = len(self._priors), step.lmax_phi + 1
+        ratio = self._priors[:, :size] * np.maximum(self.start.gain * step.response, 0)[:rows]
+        return ratio / (1 + ratio)
+
+    def left(self, step: Quadratic, cross: bool) -> NDArray:
+        """The spectra of the potential, and any curl, less this step's Wiener-filtered estimates."""
+        left, weight = self._priors.copy(), self.weight(step)
+        known = left[:, : weight.shape[1]]
+        known[:] = (1 - weight) ** 2 * known + weight**2 * step.n0(0 if cross else 1)[: len(left)]
+        return left
+
+    def residual_b(self, step: Quadratic) -> NDArray:
+        """The lensing B power that a template leaves, for want of the potential and for want of E."""
+        left, lmax, ee = self.left(step, False), len(step.spectra) - 1, self._unlensed["ee"]
+        spectra = spectra_matrix(self._unlensed, step.components, lmax)
+        known = (spectra @ isotropic_filter(spectra, step.inverse_noise) @ spectra)[:, -2, -2]
+        lacking = self._unlensed | {"ee": ee - np.pad(known, (0, ee.size - known.size)), "bb": 0 * ee}
+        found = np.maximum(self._priors[0] - left[0], 0)
+        return self._lens(*left)["bb"] + PartialLensing(lacking, found, "eb", lmax)(found)["bb"]

@@ -72,7 +72,7 @@ class Experiment:
             self._set("beam", _beams(self.beam, self.lmax))
         for name in ("noise_curve_t", "noise_curve_p"):
             if getattr(self, name) is not None:
-                self._set(name, _curve(name, getattr(self, name), self.lmax, self.lmin))
+                self._set(name, checked_curve(name, getattr(self, name), self.lmax, self.lmin))
         if self.ivar is not None or self.mask is not None:
             self._set("coverage", Coverage(self.ivar, self.mask, self.components))
         if self.filter is not None:
@@ -273,11 +273,11 @@ class Experiment:
             raise InputError("stripes must be two multipoles, (l_x, l_y), that are not negative.")
 
 
-def _curve(name: str, source: Any, lmax: int, lmin: int | None = None) -> NDArray:
+def checked_curve(name: str, source: Any, lmax: int, lmin: int | None = None) -> NDArray:
     if isinstance(source, str | os.PathLike):
         from torchlens.io import read_curve, read_noise_curve
 
-        read = read_curve if name == "beam" else partial(read_noise_curve, field=name[-1].upper())
+        read = partial(read_noise_curve, field=name[-1].upper()) if "noise" in name else read_curve
         name, source = f"{name} in {source}", read(source, lmin=lmin, lmax=lmax)
     curve = np.array(source, dtype=float)
     if curve.ndim != 1 or not np.isfinite(curve).all():
@@ -294,7 +294,7 @@ def _beams(source: Any, lmax: int) -> NDArray:
     )
     rows = []
     for item in [source] if one else source:
-        beam = _curve("beam", item, lmax)
+        beam = checked_curve("beam", item, lmax)
         first = beam[np.argmax(beam != 0)]
         if first > 0.99 * beam.max() > 0:
             beam = beam / first

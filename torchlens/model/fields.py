@@ -71,17 +71,22 @@ def mixed(rows: NDArray, batch: Tensor) -> Tensor:
 class Lensing:
     """The operator D: unlensed alm up to `lmax_in` to lensed alm up to `lmax_out`, through a grid.
 
-    Without a potential it only changes the band limit.
+    `phi` is the potential, or it and the curl potential as two rows. Without one D only changes the band
+    limit.
     """
 
     def __init__(
         self, engine: Engine, components: str, lmax_in: int, lmax_out: int, lmax_grid: int, phi: Tensor | None
     ) -> None:
-        self.engine, self.components, self.phi, self.lmax_grid = engine, components, phi, lmax_grid
+        self.engine, self.components, self.lmax_grid = engine, components, lmax_grid
+        self.potentials = None if phi is None else phi.reshape(-1, phi.shape[-1])
+        self.phi = None if self.potentials is None else self.potentials[0]
         self.grid: Grid = engine.lensing_grid(lmax_grid)
         self.lensed = engine.rings(self.grid, lmax_out, weighted=True)
         self.unlensed = (
-            engine.rings(self.grid, lmax_in) if phi is None else engine.deflection(self.grid, lmax_in, phi)
+            engine.rings(self.grid, lmax_in)
+            if self.potentials is None
+            else engine.deflection(self.grid, lmax_in, *self.potentials)
         )
 
     def __call__(self, alm: Tensor) -> Tensor:
@@ -94,7 +99,7 @@ class Lensing:
 
     def reversed(self, lmax: int) -> "Lensing":
         """The inverse of D to first order in the deflection, for skies that end at lmax."""
-        phi = None if self.phi is None else -self.phi
+        phi = None if self.potentials is None else -self.potentials
         return Lensing(self.engine, self.components, lmax, self.unlensed.lmax, self.lmax_grid, phi)
 
     def gradient(self, residual: Tensor, sky: Tensor, lmax: int, lag: Tensor | None = None) -> Tensor:
@@ -106,8 +111,6 @@ class Lensing:
         than that of an unconverged filter, whose error would swamp it there. Taking out the filter's
         `lag`, on the unlensed sky, restores that symmetry.
         """
-        if lag is not None and self.phi is None:
-            residual, lag = residual - resize(lag, self.lensed.lmax), None
         total, area = None, None if lag is None else self._source_area()
         for batch in self._batches(len(sky)):
             for spin, part in spin_fields(self.components):
@@ -120,6 +123,16 @@ class Lensing:
         assert total is not None
         alm, ell = self.engine.rings(self.grid, lmax).adjoint(total, 1), np.arange(lmax + 1.0)
         return alm.mul_(expand(np.sqrt(ell * (ell + 1)), alm))
+
+    def product(self, residual: Tensor, sky: Tensor, lmax: int) -> Tensor:
+        """The alm of `sum residual * D sky`: the same as `gradient`, for a modulation of the sky."""
+        total = torch.zeros((), device=sky.device)
+        for batch in self._batches(len(sky)):
+            for spin, part in spin_fields(self.components):
+                if sky[batch, part].any():
+                    maps = self.lensed.synthesis(residual[batch, part], spin)
+                    total = total + maps.mul_(self.unlensed.synthesis(sky[batch, part], spin)).sum((0, 1))
+        return self.engine.rings(self.grid, lmax).adjoint(total.expand(1, self.grid.npix))[0]
 
     def _source_area(self) -> Tensor:
         """The area that each pixel covers on the unlensed sky: its own times 1 - 2 kappa."""

@@ -47,6 +47,21 @@ class Noise(ABC):
         """`b^2 / N_l` in the band and zero outside it: the isotropic equivalent of this noise."""
         return (self.transfer * self.window) ** 2 / np.where(self.used, self.power, 1)
 
+    def of(self, experiment: Experiment) -> "Noise":
+        """The same kind of model, on the same pixels, of another experiment."""
+        return IsotropicNoise(experiment, self.engine, self.pixels)
+
+    def observed(self, alm: Tensor) -> Tensor:
+        """What `reduce` makes of a batch of beam-convolved skies."""
+        if self.pixels is None:
+            return self.weigh(alm)
+        return torch.stack([self.reduce(self.sampler.put(maps)) for maps in self.synthesis(alm)])
+
+    def reweighted(self, weighted: Tensor, other: "Noise") -> Tensor:
+        """`N^-1 d` under this model, from that under another of the same pixels, weights and beam."""
+        ratio = np.divide(self.level, other.level, out=np.zeros_like(self.level), where=other.level > 0)
+        return almxfl(weighted, np.tile(ratio, (weighted.shape[-2] // len(ratio), 1)))
+
     @abstractmethod
     def weigh(self, alm: Tensor) -> Tensor:
         """`N^-1` of a batch of beam-convolved skies."""
@@ -172,7 +187,7 @@ class PixelNoise(Noise):
     def __init__(self, experiment: Experiment, engine: Engine, pixels: Pixels | None, theory: Theory) -> None:
         super().__init__(experiment, engine, pixels)
         assert self.coverage is not None
-        self.white = experiment.white_power()[:, None]
+        self.theory, self.white = theory, experiment.white_power()[:, None]
         self.level = self.window**2 / self.white
         if self.coverage.ivar is None:
             self.ivar = self.engine.tensor(1 / self.white).reshape(-1, *[1] * self.mask.ndim) * self.area
@@ -182,6 +197,9 @@ class PixelNoise(Noise):
         outside = ~self.used * self._unused_sky(theory) * experiment.common_beam(self.lmax) ** 2
         self.nuisance = outside + np.maximum(self.power - self.white, 0) / self.window**2
         self.nuisance[[c != "t" for c in self.components], :2] = 0
+
+    def of(self, experiment: Experiment) -> Noise:
+        return PixelNoise(experiment, self.engine, self.pixels, self.theory)
 
     def weigh(self, alm: Tensor) -> Tensor:
         out = torch.empty_like(alm)

@@ -22,7 +22,7 @@ BESSEL_TERMS = ((0, 0, 1.0), (0, 2, 1 / 4), (1, 1, 1 / 2), (-1, 1, 1 / 2), (2, 2
 
 
 class PartialLensing:
-    """Lenses one sky by any potential spectrum that is nowhere above `phi`.
+    """Lenses one sky by any spectra of the potential and the curl whose sum is nowhere above `phi`.
 
     The transforms of the unlensed spectra, which are nearly all the work, are done once.
     The spectra among the components are returned up to lmax, and the inputs should reach well past it.
@@ -42,8 +42,11 @@ class PartialLensing:
             spectra[2, 0] = unlensed["te"]
         self._series = {spins: self._expand(cl, *spins) for spins, cl in spectra.items()}
 
-    def __call__(self, phi: NDArray) -> dict[str, NDArray]:
+    def __call__(self, phi: NDArray, curl: NDArray | None = None) -> dict[str, NDArray]:
         variance, anisotropy = self._deflection(phi)
+        if curl is not None:  # it deflects across its wave vector, not along it
+            more, turned = self._deflection(curl)
+            variance, anisotropy = variance + more, anisotropy - turned
         shares = chebval(2 * variance / self._widest - 1, chebfit(NODES, np.eye(NODES.size), NODES.size - 1))
         found = {
             spins: self._angles.spectrum(

@@ -1,6 +1,7 @@
 """Splits as the estimators take them: checked, on a common beam, and reduced to `N^-1 d`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations, permutations
@@ -63,6 +64,33 @@ def inspected(splits: Any, experiment: Experiment) -> tuple[Sequence, Pixels | N
     return items, pixels, bad if bad.any() else None
 
 
+def inspected_twins(
+    twins: Any, experiment: Experiment, n_splits: int, pixels: Pixels | None, bad: NDArray | None
+) -> tuple[Sequence, NDArray | None]:
+    """The cleaned splits as a sequence, and the pixels that are bad in them or in the data."""
+    items, own, more = inspected(twins, experiment)
+    if (len(items), own) != (n_splits, pixels):
+        raise InputError(
+            f"There are {len(items)} as {own or 'alm'}, but each of the {n_splits} splits as "
+            f"{pixels or 'alm'} needs a twin of the same kind."
+        )
+    return items, more if bad is None else bad if more is None else bad | more
+
+
+@contextmanager
+def about_cleaned(n_splits: int) -> Iterator[None]:
+    """Say that a fault is of the cleaned splits, which are numbered after the others."""
+    try:
+        yield
+    except SplitError as error:
+        indices = tuple(n_splits + index for index in error.splits)
+        raise SplitError(
+            error.cause, indices, f"Of the cleaned splits: {error.finding}", error.remedy
+        ) from None
+    except InputError as error:
+        raise InputError(f"Of the cleaned splits: {error}") from None
+
+
 def _bad(values: Any) -> NDArray:
     if isinstance(values, Tensor):
         return (~(values.abs() < BAD)).cpu().numpy()
@@ -82,8 +110,14 @@ def _check_alm(items: Sequence, experiment: Experiment) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    weighted: Tensor = field(repr=False)  # N^-1 d of each split
+    # N^-1 d of each split: its components, and then those of its cleaned twin if it has one.
+    weighted: Tensor = field(repr=False)
     noise: Noise = field(repr=False)
+
+    @property
+    def plain(self) -> Tensor:
+        """`weighted` without the cleaned twins."""
+        return self.weighted[:, : len(self.noise.components)]
 
     @property
     def n_splits(self) -> int:
@@ -112,9 +146,10 @@ class Data:
     @property
     def difference_power(self) -> NDArray:
         """The power of `N^-1` times the co-add's noise, from the differences of the splits."""
-        pairs = list(zip(self.weights, self.weighted, strict=True))
+        pairs = list(zip(self.weights, self.plain, strict=True))
         mean = sum(weight * split for weight, split in pairs)
-        return sum(w * spectrum(split - mean).cpu().numpy() for w, split in pairs) / (self.n_splits - 1)
+        powers = [w * spectrum(split - mean).cpu().numpy() for w, split in pairs]
+        return np.sum(powers, 0) / (self.n_splits - 1)
 
     def require_match(self, n_splits: int, pixels: Pixels | None, bad: NDArray | None) -> None:
         """Refuse a simulation that cannot be treated exactly as these data."""
@@ -130,7 +165,7 @@ class Data:
         """Refuse data that are not the sky in uK with COSMO polarisation."""
         noise = self.noise
         sky = np.array([theory.lensed[2 * c][: noise.lmax + 1] for c in noise.components])
-        for index, (split, weight) in enumerate(zip(self.weighted, self.weights, strict=True)):
+        for index, (split, weight) in enumerate(zip(self.plain, self.weights, strict=True)):
             measured, expected = spectrum(split).cpu().numpy(), noise.expected_power(sky, 1 / weight)
             for row, component in enumerate(noise.components.removesuffix("b")):
                 ratios = measured[row, noise.used[row]] / expected[row, noise.used[row]]
@@ -157,7 +192,7 @@ class Data:
 
     def check_independence(self) -> None:
         """Refuse splits that share their noise: the cross-only estimators would keep its bias."""
-        scale, splits = np.sqrt(self._upper_half), self.weighted
+        scale, splits = np.sqrt(self._upper_half), self.plain
 
         def size(alm: Tensor) -> float:
             scaled = almxfl(alm, scale)

@@ -10,6 +10,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,7 +34,7 @@ AT_EDGES = 3
 class Filtered:
     sky: Tensor  # x, the Wiener-filtered sky
     residual: Tensor  # r, the inverse-variance-filtered data
-    state: Tensor | None  # from which a solve at a nearby deflection can start
+    state: Any  # from which a solve at a nearby deflection can start
     steps: list[int]
     # D^+ r - C^-1 x, which an exact solution would not have. Data-space solutions never do.
     lag: Tensor | None = None
