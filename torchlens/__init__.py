@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torchlens.estimators.estimate import Estimate, Pairs
     from torchlens.estimators.forecast import Forecast
     from torchlens.estimators.reconstructor import Reconstructor
+    from torchlens.model.coadd import coadd, coadd_weights
     from torchlens.model.experiment import Experiment
     from torchlens.model.layers import LensLayer, MapLayer, WienerLayer
     from torchlens.model.scan import scan_ivar
@@ -42,6 +43,8 @@ __all__ = [
     "TorchlensError",
     "WienerLayer",
     "bandpowers",
+    "coadd",
+    "coadd_weights",
     "progress_bars",
     "read_bandpowers",
     "run",
@@ -59,6 +62,7 @@ _LAZY = {
     "estimators.estimate": ("Estimate", "Pairs"),
     "estimators.forecast": ("Forecast",),
     "estimators.reconstructor": ("Reconstructor",),
+    "model.coadd": ("coadd", "coadd_weights"),
     "model.experiment": ("Experiment",),
     "model.layers": ("LensLayer", "MapLayer", "WienerLayer"),
     "model.scan": ("scan_ivar",),
