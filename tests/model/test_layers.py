@@ -90,6 +90,17 @@ def test_the_filter_and_its_gradient(name, engine):
     assert gradcheck(*along(whitened, *inputs), eps=1e-4, atol=0, rtol=1e-5, fast_mode=True)
 
 
+def test_the_filter_on_the_triton_engine():
+    """Both engines take the same few steps, so they agree far below the tolerance."""
+    theory, experiment = small("s4-p", 500)
+    sky, card = tl.simulate(theory, experiment, 1, **DOUBLE), "cuda" if torch.cuda.is_available() else "cpu"
+    found, expected = (
+        gradients(tl.WienerLayer(theory, experiment, tolerance=0.1, **options), sky.splits, sky.phi)
+        for options in (DOUBLE | {"engine": "triton", "device": card}, DOUBLE)
+    )
+    assert max(map(error, found, expected)) < 1e-7
+
+
 @pytest.mark.parametrize("name", ["P", "T"])
 def test_the_likelihoods_gradient_is_the_estimators(name):
     """ln L = -d^+ Cov^-1 d / 2, up to the terms that the estimators neglect."""

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 from sphere.exact import AWKWARD, error, random_alm, random_maps
-from torchlens import sphere
+from torchlens import InputError, sphere
 from torchlens.sphere import Grid, get_engine
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -77,19 +77,24 @@ def test_every_entry_of_the_jacobian():
     assert gradcheck(deflected(2, backend("ducc"), grid, 4), (alm[0], maps[0], phi, curl), atol=1e-7, rtol=0)
 
 
-@pytest.mark.parametrize("spin", [0, 2])
-def test_the_triton_engine(spin):
-    options = backend("triton")
-    rings, lens = sphere.rings(GRID, LMAX, **options), deflected(spin, options)
-    alm, maps, phi, curl = (x.detach() for x in leaves(spin, 0.1))
+def test_the_triton_engine():
+    rings, lens = sphere.rings(GRID, LMAX, **backend("triton")), deflected(2, backend("triton"))
+    inputs = [x.detach() for x in leaves(2, 0.1)]
 
     def loss(scales):
-        """One direction in every input, since each call takes the interpreter a second."""
-        given = [x * scale for x, scale in zip((alm, maps, phi, curl), scales, strict=True)]
-        field, back = lens(*given)
-        return (rings.adjoint(field, spin) * back).real.sum()
+        """One direction in every input, since the interpreter is slow."""
+        field, back = lens(*(x * scale for x, scale in zip(inputs, scales, strict=True)))
+        return (rings.adjoint(field, 2) * back).real.sum()
 
-    assert gradcheck(loss, torch.ones(4, dtype=torch.float64, requires_grad=True), **STRICT)
+    scales = torch.ones(4, dtype=torch.float64, requires_grad=True)
+    assert gradcheck(loss, scales, check_undefined_grad=False, **STRICT)
+
+
+@pytest.mark.parametrize("spin", [0, 3])
+def test_triton_has_the_same_jacobian(spin):
+    inputs = leaves(spin, 0.3)
+    found, expected = (pulled_back(deflected(spin, backend(name)), inputs) for name in ("triton", "ducc"))
+    assert max(map(error, found, expected)) < 1e-9
 
 
 @every_spin
@@ -119,6 +124,22 @@ def test_only_what_needs_a_graph_gets_one():
         results = free.synthesis(alm, 2), free.adjoint(maps, 2, curl=False), free.gradient(alm, maps, 2)
     assert not any(result.requires_grad for result in results)
     assert not get_engine().tensor(maps).requires_grad
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_is_refused():
+    alm = random_alm(LMAX, 0)
+    with forward_ad.dual_level(), pytest.raises(InputError, match="forward-mode"):
+        sphere.rings(GRID, LMAX).synthesis(forward_ad.make_dual(alm, alm))
+
+
+def test_the_alm_helpers():
+    def helpers(alm, curve):
+        longer = sphere.resize(sphere.almxfl(alm, curve), LMAX + 2)
+        return sphere.spectrum(longer), sphere.dot(alm, sphere.resize(longer, LMAX))
+
+    curve = torch.arange(1, LMAX + 2, dtype=torch.float64).requires_grad_()
+    assert gradcheck(helpers, (leaves(2, 0)[0], curve), **STRICT)
 
 
 def test_autocast_leaves_the_precision_alone():

@@ -69,11 +69,9 @@ class Layer(torch.nn.Module):
         if any(alm.shape != given[0].shape for alm in given) or given[0].shape[:-1] not in ((), (count,)):
             raise InputError(f"phi and curl must share one shape: (n_alm,), or ({count}, n_alm) here.")
         for index, row in enumerate(zip(*map(torch.atleast_2d, given), strict=True)):
-            potentials = checked_potentials(self.engine, *row)
+            potentials = torch.stack(checked_potentials(self.engine, *row))
             grid = max(int(self.oversampling * max(lmax_in, lmax_out)), lmax_of(row[0]))
-            lensing = Lensing(self.engine, self.components, lmax_in, lmax_out, grid, row[0])
-            if curl is not None:
-                lensing.unlensed = self.engine.deflection(lensing.grid, lmax_in, *potentials)
+            lensing = Lensing(self.engine, self.components, lmax_in, lmax_out, grid, potentials)
             yield slice(count) if given[0].ndim == 1 else slice(index, index + 1), lensing
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from torchlens.errors import InputError
 from torchlens.sphere.alm import almxfl, lmax_of
@@ -93,5 +94,8 @@ class Engine(ABC):
             values = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
         if values.is_complex() and not complex:
             raise InputError("Maps must be real.")
-        values = values if KEEP_GRAPHS.get() else values.detach()
+        if not KEEP_GRAPHS.get():
+            values = values.detach()
+        elif unpack_dual(values).tangent is not None:
+            raise InputError("The transforms have no forward-mode derivatives. Use backward.")
         return values.to(self.device, self.complex if complex else self.real).resolve_conj()
