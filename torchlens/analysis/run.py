@@ -13,10 +13,12 @@ from torchlens.analysis.config import Config, load_config, parse_config
 from torchlens.analysis.executors import Executor
 from torchlens.analysis.measurement import Measuring
 from torchlens.analysis.outputs import kappa_files, require_writable
+from torchlens.analysis.report import BANDPOWERS, MAPS, report
 from torchlens.analysis.skies import Callback
 from torchlens.analysis.store import Task, digest
 from torchlens.bandpowers.binning import Bins, bin_edges, to_kappa
 from torchlens.bandpowers.debiasing import blinded, debiased
+from torchlens.bandpowers.expectation import described
 from torchlens.bandpowers.lensing_covariance import DEFAULT, SCHEMES
 from torchlens.bandpowers.result import Measurement
 from torchlens.errors import InputError, ResourceError, choose
@@ -25,7 +27,7 @@ from torchlens.sphere import n_alm
 from torchlens.sphere.memory import GIB
 from torchlens.writing import PathLike
 
-BANDPOWERS, MAPS, SIMULATIONS = "bandpowers.h5", "maps", "simulations"
+SIMULATIONS = "simulations"
 # A MAP that stops this close to its maximum is converged to 0.3% in band power.
 CONVERGED = 0.002
 FILE_OVERHEAD = 20_000  # bytes
@@ -157,6 +159,7 @@ class Run:
             windows=bins.windows,
             signal=posterior.prior * to_kappa(posterior.lmax_phi),
             noise_colour=job.shared.get("colour"),
+            model=described(posterior),
         )
         with progress.task("Collecting", len(config.estimators)) as advance:
             for name in config.estimators:
@@ -177,6 +180,7 @@ class Run:
             kappa = convergence(torch.from_numpy(job.store.load(task, ["phi"])["phi"]))
             work.write_kappa(kappa, self._simulation_file("input", task), None, {"RUNKEY": result.key}, True)
         result.save(config.output / BANDPOWERS)
+        report(config.output)
         return result
 
     def _write_maps(self, found: Collected, key: str) -> None:

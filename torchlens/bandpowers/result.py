@@ -93,6 +93,12 @@ class Measurement:
     # The MAP's distance to its maximum before each step, `(skies, maps, steps)`, with the data first.
     convergence: dict[str, NDArray] = field(default_factory=dict)
     noise_colour: NDArray | None = None  # the measured noise power over the model's, `(components, l)`
+    # The fiducial spectra, the isotropic noise and the estimators' settings, for the likelihood.
+    model: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def has_rdn0(self) -> bool:
+        return self.config["run"]["rdn0_simulations"] > 0
 
     def __getitem__(self, estimator: str) -> BandPowers:
         return self.estimators[estimator]

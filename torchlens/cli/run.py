@@ -22,7 +22,8 @@ def run(
 ) -> None:
     """From splits to debiased band powers, with a covariance. A rerun resumes."""
     from torchlens.analysis.config import load_config
-    from torchlens.analysis.run import BANDPOWERS, MAPS, Run
+    from torchlens.analysis.report import BANDPOWERS, MAPS, REPORT
+    from torchlens.analysis.run import Run
     from torchlens.cli import show
 
     share, settings = parse_shard(shard), load_config(config, device=device)
@@ -35,7 +36,7 @@ def run(
         show.say("This shard is done. Once all are, run again without --shard to collect the results.")
         return
     _show_result(result)
-    show.written(settings.output / name for name in (BANDPOWERS, MAPS))
+    show.written(settings.output / name for name in (BANDPOWERS, "bandpowers_*.txt", MAPS, REPORT))
 
 
 def _show_plan(work: "Run") -> None:

@@ -1,0 +1,184 @@
+"""What an estimator that was built and debiased for the fiducial spectra measures on a sky with others.
+
+A prime marks the true sky. With g the response over the fiducial one, the mean raw spectrum is
+`g^2 (C' + N0' + N1')`. The run takes off the data's RDN0, and a bias that is fixed at the fiducial.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.interpolate import CubicSpline
+
+from torchlens.estimators.n1 import Lattice
+from torchlens.estimators.posterior import Posterior
+from torchlens.estimators.response import Delensing, Quadratic, covariance, reciprocal
+from torchlens.estimators.variant import Form, Variant
+from torchlens.model.partial_lensing import PartialLensing
+from torchlens.model.theory import Theory, spectra_matrix
+from torchlens.model.wiener import isotropic_filter
+
+Changes = Mapping[str, NDArray]  # of some of tt, ee, bb, te and pp, the potential's spectrum
+ITERATIONS = 5
+N1_STEPS, N1_MULTIPOLES = 40, 14
+
+
+def described(posterior: Posterior) -> dict[str, Any]:
+    """All that the isotropic estimators depend on, as arrays and plain values."""
+    qe, theory = posterior.qe, posterior.theory
+    size = min(qe.potential.size, theory.lmax("unlensed") + 1)
+    spectra = {
+        kind: {pair: cl[:size] for pair, cl in getattr(theory, kind).items()}
+        for kind in ("unlensed", "lensed")
+    }
+    return {
+        "theory": spectra | {"phi": qe.potential},
+        "components": qe.components,
+        "inverse_noise": qe.inverse_noise,
+        "weights": qe.weights,
+        "cleaned": qe.cleaned,
+        "variant": asdict(qe.variant),
+        "curl": posterior.settings.curl,
+    }
+
+
+@dataclass(frozen=True, eq=False)
+class Misled(Quadratic):
+    """The estimator `built`, whose filter assumes the spectra `filtering`, on a sky that has others."""
+
+    built: Quadratic = field(kw_only=True)
+    filtering: NDArray = field(kw_only=True)
+
+    @classmethod
+    def on(cls, built: Quadratic, filtering: NDArray, *sky: NDArray) -> "Misled":
+        """`sky` is the true spectra, their response to lensing, and the potential's spectrum."""
+        same = built.lmax_phi, built.variant, built.cleaned
+        spectra, weights, potential = sky
+        return cls(
+            built.components, built.inverse_noise, spectra, weights, potential, *same,
+            built=built, filtering=filtering,
+        )  # fmt: skip
+
+    @property
+    def optimal(self) -> bool:
+        return False
+
+    @cached_property
+    def forms(self) -> list[Form]:
+        return self.built.forms
+
+    @cached_property
+    def mixture(self) -> NDArray:
+        return self.built.mixture
+
+    @property
+    def _assumed(self) -> NDArray:
+        return self.filtering
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """The estimate is `scale` times the potential. `gaussian` is what RDN0 leaves of its power's N0."""
+
+    sky: Misled
+    scale: NDArray
+    gaussian: NDArray
+
+    def n1(self, lmax: int) -> NDArray:
+        """In the same units, on a coarse lattice, and constant as a share of 1 / R_L above lmax."""
+        lattice = Lattice(self.sky, min(N1_STEPS, len(self.sky.spectra) // 2))
+        nodes = np.unique(np.rint(2 + max(lmax - 2, 1) * np.linspace(0, 1, N1_MULTIPOLES) ** 1.5))
+        bias, response = np.transpose([lattice.integrals(node + 0.5, False) for node in nodes])
+        share = CubicSpline(nodes, bias * reciprocal(response))(np.minimum(np.arange(self.scale.size), lmax))
+        return self.scale**2 * share * reciprocal(self.sky.response[0])
+
+
+class Expectation:
+    """Of one estimator, on the sky of the run shrunk by a further k. Its `fiducial` spectra can change."""
+
+    def __init__(self, model: Mapping[str, Any], name: str, lmax_phi: int, rdn0: bool, k: int = 1) -> None:
+        self.iterative, self._cross, self._rdn0 = name.startswith("map"), name.endswith("cross"), rdn0
+        self._theory = theory = Theory(**model["theory"]).shrunk(k)
+        variant, cleaned = Variant(**model["variant"]), model.get("cleaned")
+        variant = replace(
+            variant,
+            harden=tuple(variant.harden),
+            gradient_lmax=variant.gradient_lmax and variant.gradient_lmax // k,
+            profile=None if variant.profile is None else variant.profile[::k],
+        )
+        weights = k**2 * model["weights"][::k]
+        self._components, self._lmax = model["components"], len(weights) - 1
+        self._built = Quadratic(
+            self._components,
+            model["inverse_noise"][:, ::k] / k**2,
+            self._matrix(theory.lensed),
+            weights,
+            theory.phi,
+            lmax_phi // k,
+            variant,
+            None if cleaned is None else cleaned[:, ::k] / k**2,
+        )
+        self.kind = "unlensed" if self.iterative else "lensed"
+        self.fiducial = {**getattr(theory, self.kind), "pp": theory.phi}
+
+    def __call__(self, changes: Changes) -> Outcome:
+        true = {name: cl + changes.get(name, 0) for name, cl in self.fiducial.items()}
+        return self._map(true) if self.iterative else self._qe(true)
+
+    def _qe(self, true: Changes) -> Outcome:
+        built, spectra = self._built, self._matrix(true)
+        sky = Misled.on(built, built._assumed, spectra, built.weights + spectra - built.spectra, true["pp"])
+        response = sky.response[0]
+        # RDN0 follows the sky's spectra to first order.
+        return Outcome(sky, response, 0 * response if self._rdn0 else response**2 * self._n0(sky))
+
+    def _map(self, true: Changes) -> Outcome:
+        """The maximum acts as a Wiener-filtered QE of the sky that it has delensed.
+
+        Its other modes absorb some of the data, which is as if the filter allowed for the B modes that the
+        posterior's variance would make of the true E. Neither that nor the weight W sees the true potential's
+        power; the delensed sky does.
+        """
+        built, fiducial_weight, left = self._delensed
+        prior, known, weight = self._theory.phi, slice(built.lmax_phi + 1), fiducial_weight
+        lens = PartialLensing(true, np.maximum(prior, true["pp"]), self._components, self._lmax)
+        for _ in range(ITERATIONS):
+            filtering = built.spectra.copy()
+            if "b" in self._components:
+                filtering[:, -1, -1] = lens(prior * (1 - np.pad(weight, (0, prior.size - weight.size))))["bb"]
+            spectra = self._matrix(lens(left))
+            sky = Misled.on(built, filtering, spectra, spectra, left)
+            ratio = prior[known] * np.maximum(sky.response[0], 0)
+            weight, left = ratio / (1 + ratio), true["pp"].copy()
+            left[known] = (1 - weight) ** 2 * left[known] + weight**2 * self._n0(sky)
+        rdn0 = self._realised(sky) * (prior[known] * (1 - fiducial_weight)) ** 2 if self._rdn0 else 0
+        return Outcome(sky, weight, weight**2 * self._n0(sky) - rdn0)
+
+    def _realised(self, sky: Misled) -> NDArray:
+        """The gradient's mean RDN0. Its simulations are perfectly delensed, so it misses part of N0."""
+        unlensed, (form,) = self._matrix(self._theory.unlensed), sky.forms
+        data = self._filtered(sky.spectra, sky.filtering)
+        difference = data - self._filtered(unlensed, unlensed)
+        missed = covariance(form, form, [[difference] * 2] * 2, self._components, sky.lmax_phi)[0]
+        return self._n0(sky) * sky.response[0] ** 2 - missed
+
+    def _filtered(self, spectra: NDArray, assumed: NDArray) -> NDArray:
+        filter, noise = isotropic_filter(assumed, self._built.inverse_noise), not self._cross
+        return filter @ (spectra - noise * assumed) @ filter + noise * filter
+
+    @cached_property
+    def _delensed(self) -> tuple[Quadratic, NDArray, NDArray]:
+        """At the fiducial: the QE that describes the MAP, its W_L, and the potential that it leaves."""
+        theory, qe = self._theory, self._built
+        delensing = Delensing(theory, qe.inverse_noise, qe.components, qe.lmax_phi, theory.lmax("phi"))
+        step = delensing.steps(cross=False)[-1]
+        return step, delensing.weight(step)[0], delensing.left(step, self._cross)[0]
+
+    def _n0(self, sky: Misled) -> NDArray:
+        return sky.n0(0 if self._cross else 1)[0]
+
+    def _matrix(self, spectra: Changes) -> NDArray:
+        return spectra_matrix(spectra, self._components, self._lmax)
