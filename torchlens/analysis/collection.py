@@ -118,7 +118,8 @@ class Collected:
         filter = isotropic_filter(spectra, noise.inverse_power)
         simulated = filter @ spectra @ filter if self.name.endswith("cross") else filter
         powers = self._stack(self.plan.skies, f"{self.name}/filtered") / noise.sky_fraction
-        return realised_n0(powers, simulated, spectra, noise.components, self.posterior.lmax_phi)
+        form = self.posterior.settings.variant.forms(spectra, noise.components)[0]
+        return realised_n0(powers, simulated, form, noise.components, self.posterior.lmax_phi)
 
     def _map(self, task: Task) -> Tensor:
         return torch.from_numpy(self._load(task, f"{self.name}/map"))

@@ -39,7 +39,7 @@ class MeanField:
         return (spectrum(alm, first + second) - spectrum(first, second)).numpy()
 
     def power(self, removed: Tensor | float = 0.0) -> tuple[NDArray, NDArray]:
-        """The spectrum of the mean field plus what was `removed` earlier, and its variance times the modes."""
+        """The spectrum of the mean field plus what was `removed`, and its variance times the modes."""
         first, second = (half + removed for half in self.halves())
         signal, noise = spectrum(first, second).numpy(), spectrum(first - second).numpy() / 2
         return signal, noise * (noise + 2 * np.maximum(signal, 0))

@@ -7,18 +7,17 @@ give its covariance must be treated alike, and running hundreds of simulations f
 import numpy as np
 from numpy.typing import NDArray
 
-from torchlens.estimators.response import gradient_variance, reciprocal
+from torchlens.estimators.response import covariance, reciprocal
+from torchlens.estimators.variant import Form, Product
 
 LMAX = 250  # of the small sphere on which the integrals are done: only their ratios are needed
 
 
-def realised_n0(
-    powers: NDArray, simulated: NDArray, weights: NDArray, components: str, lmax_phi: int
-) -> NDArray:
+def realised_n0(powers: NDArray, simulated: NDArray, form: Form, components: str, lmax_phi: int) -> NDArray:
     """Each sky's `<C(ds)>` over that of the mean sky: `(skies, gradient and curl, L)`.
 
     `powers` holds the spectra of each filtered sky, `(skies, l, c, c)`, `simulated` those expected of the
-    simulations that it is paired with, and `weights` those in the Wiener-filtered leg.
+    simulations that it is paired with, and `form` is the estimator.
     """
     k = -(-len(simulated) // LMAX)
     starts, modes = np.arange(0, len(simulated), k), 2 * np.arange(len(simulated))[:, None, None] + 1
@@ -26,10 +25,12 @@ def realised_n0(
     def coarse(matrix: NDArray) -> NDArray:
         return np.add.reduceat(matrix * modes, starts) / np.add.reduceat(modes, starts)
 
-    other, root, lmax = coarse(simulated), coarse(weights), max(lmax_phi // k, 2)
+    form = tuple(Product(coarse(one.left), coarse(one.right), one.gradient) for one in form)
+    other, lmax = coarse(simulated), max(lmax_phi // k, 2)
 
     def bilinear(power: NDArray) -> NDArray:
-        plus, minus = (gradient_variance(coarse(power) + s * other, root, components, lmax) for s in (1, -1))
+        sums = (coarse(power) + sign * other for sign in (1, -1))
+        plus, minus = (covariance(form, form, [[both] * 2] * 2, components, lmax) for both in sums)
         return (plus - minus)[:, 2:]
 
     mean, small, big_l = (

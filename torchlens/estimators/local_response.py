@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchlens.estimators.posterior import Posterior
-from torchlens.estimators.response import Delensing, reciprocal
+from torchlens.estimators.response import reciprocal
 
 # Depths are grouped in this many levels, down to this share of the deepest.
 LEVELS, SHALLOWEST = 8, 1e-3
@@ -40,12 +40,9 @@ def sky_moments(posterior: Posterior, iterative: bool) -> NDArray:
 
 def _response(posterior: Posterior, depth: float, iterative: bool) -> NDArray:
     """R_L of the QE, or W_L of the MAP, where the pixels have `depth` times their mean weight."""
-    noise, theory = posterior.noise, posterior.theory
+    noise = posterior.noise
     white = noise.experiment.white_power()[:, None]
-    inverse = noise.inverse_power * noise.power / (noise.power + white * (1 / depth - 1))
-    lmax = min(theory.lmax("unlensed"), noise.experiment.lmax_sky)
-    delensing = Delensing(theory, inverse, noise.components, posterior.lmax_phi, lmax)
-    if not iterative:
-        return delensing.start.response[0]
-    ratio = posterior.prior * delensing.steps(cross=False)[-1].response[0]
-    return ratio / (1 + ratio)
+    delensing = posterior.delensing(
+        posterior.settings.curl, noise.power / (noise.power + white * (1 / depth - 1))
+    )
+    return (delensing.weight(delensing.steps(cross=False)[-1]) if iterative else delensing.start.response)[0]
