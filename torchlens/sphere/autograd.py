@@ -69,7 +69,9 @@ class _Transformed(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             values, step, result = ctx.saved_tensors
             alm, maps, field = (grad, values, in_values) if adjoint else (values, grad, result)
-            torque = spin * (maps[:, 1] * field[:, 0] - maps[:, 0] * field[:, 1]).sum(0) if spin else 0
+            torque = 0
+            if spin and field is not None:
+                torque = spin * (maps[:, 1] * field[:, 0] - maps[:, 0] * field[:, 1]).sum(0)
             in_step = _along_geodesics(step, transform._force(alm, maps, spin), torque)
         return in_values, in_step, None, None, None
 
