@@ -165,7 +165,10 @@ def cleaned_splits(config: Config, data: Observed) -> Observed | None:
         return None
     options = config.data.given(*Conventions.model_fields) | section.given(*Conventions.model_fields)
     lmax, paths = experiment.lmax, section.splits or []
-    splits = read_splits(paths, experiment.fields, lmax=lmax, precision=config.precision, **options)
+    try:
+        splits = read_splits(paths, experiment.fields, lmax=lmax, precision=config.precision, **options)
+    except InputError as error:
+        raise InputError(str(error).replace("`[data] ", "`[cleaned] ")) from None
     for what, own, other in (
         ("pixels", splits.pixels or "alm", data.pixels or "alm"),
         ("frame", splits.frame, data.frame),

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchlens import __version__
-from torchlens.analysis.config import Config
+from torchlens.analysis.config import Config, Conventions
 from torchlens.analysis.reconstruction import Reconstruction
 from torchlens.analysis.skies import Callback, UserSkies
 from torchlens.analysis.store import Result, Store, Task, digest, file_digest
@@ -23,6 +23,7 @@ from torchlens.estimators.realisation import Realisation, n1_draw, rdn0_terms
 from torchlens.estimators.recipe import PAPER_STEPS
 from torchlens.estimators.reconstructor import Prepared
 from torchlens.estimators.split_algebra import Subset, disjoint, mean_spectrum, subsets
+from torchlens.model.cleaned import TwinMocks, extra_noise, measured_extra_noise, with_twins
 from torchlens.model.mocks import Mocks, noise_colour
 from torchlens.sphere import resize, spectrum
 
@@ -99,6 +100,9 @@ class Measuring:
             return {"model": model, "data": digest(config.simulation.seed), "reading": ""}
         reading = digest({key: value for key, value in config.data.given().items() if key != "splits"})
         contents = [file_digest(path) for path in config.data.splits]
+        if config.cleaned is not None:
+            contents += [file_digest(path) for path in config.cleaned.splits or ()]
+            contents.append(digest(config.cleaned.given(*Conventions.model_fields)))
         return {"model": model, "data": digest(contents, reading), "reading": reading}
 
     def _setup(self, _: int) -> Result:
@@ -106,18 +110,26 @@ class Measuring:
         rec, data, result = self.work.reconstructor, self.work.data, {}
         if self.measured_noise:
             result["colour"] = noise_colour(rec.theory, data)
+        if (cleaned := rec.settings.cleaned) is not None:
+            result["cleaning"] = (
+                measured_extra_noise(rec.theory, data, result["colour"])
+                if self.measured_noise
+                else extra_noise(cleaned, data.noise.experiment)
+            )
         options: dict[str, Any] = {"n_splits": data.n_splits, "pixels": self.work.pixels}
         forecast = Forecast(rec.theory, data.noise.experiment, **self.config.settings, **options)
         moments = cache(lambda iterative: sky_moments(data.estimators.posterior, iterative))
         given = self.options["mean_field"]
-        mean = cache(lambda cross: rec.quadratic(data, cross, mean_field=given).mean_field)
+        mean = cache(lambda cross: rec.quadratic(data, cross, mean_field=given))
         for name in self.config.estimators:
-            curls = (False, True)[: 1 + name.startswith("qe")]
+            curls = (False, True)[: 1 + (name.startswith("qe") or rec.settings.curl)]
             result[f"{name}/n0"] = np.nan_to_num([forecast.n0(name, curl) for curl in curls], posinf=0)
             result[f"{name}/n1"] = np.array([forecast.n1(name, curl) for curl in curls])
             result[f"{name}/moments"] = moments(name.startswith("map"))
-            if (found := mean(name.endswith("cross"))) is not None:
-                result[f"{name}/mean_field"] = found.numpy(force=True)
+            found = mean(name.endswith("cross"))
+            if found.mean_field is not None and found.curl_mean_field is not None:
+                rows = torch.stack([found.mean_field, found.curl_mean_field])
+                result[f"{name}/mean_field"] = (rows if rec.settings.curl else rows[0]).numpy(force=True)
         return result
 
     def _data(self, _: int) -> Result:
@@ -133,6 +145,10 @@ class Measuring:
             del sky
         else:
             data, phi = self.user.sky(self.work, index, contents)
+            if "cleaning" in self.shared:
+                key = ("run", self.config.run.sim_seed, index)
+                twinned = with_twins(data.plain, data.noise, self.shared["cleaning"], key, 1 / data.weights)
+                data = replace(data, weighted=twinned)
         result = self._measure(self._prefiltered(data), phi, index, keep or self.has_mean_field)
         return (
             result | {"input": spectrum(phi).cpu().numpy()} | ({"phi": phi.numpy(force=True)} if keep else {})
@@ -169,7 +185,8 @@ class Measuring:
                 found = rec.estimate(data, name, subset=subset, **options)
                 maps[subset] = torch.stack([alm for alm in (found.phi, found.curl) if alm is not None])
                 if found.history:
-                    potentials[subset] = found.phi_wiener
+                    both = [alm for alm in (found.phi_wiener, found.curl_wiener) if alm is not None]
+                    potentials[subset] = torch.stack(both).squeeze(0)
                     distances.append([step.distance for step in found.history])
                 del found
             mean = torch.stack([weight * maps[subset] for subset, weight in weights.items()]).sum(0)
@@ -238,4 +255,5 @@ class Measuring:
 
     @cached_property
     def _mocks(self) -> Mocks:
-        return Mocks(self.work.reconstructor.theory, self.work.data.noise, self.shared.get("colour"))
+        model = self.work.reconstructor.theory, self.work.data.noise, self.shared.get("colour")
+        return TwinMocks(*model, self.shared["cleaning"]) if "cleaning" in self.shared else Mocks(*model)

@@ -81,7 +81,7 @@ class Reconstruction:
         )
         if any(name.startswith("map") for name in config.estimators):
             self.reconstructor.settings.require_map()
-        self.options = section.given("recipe", "tolerance", "steps", "mean_field")
+        self.options = section.given("recipe", "tolerance", "steps", "mean_field", "curl")
         if isinstance(section.mean_field, Path):
             self.options["mean_field"] = read_potential(
                 section.mean_field, self.reconstructor.settings.lmax_phi

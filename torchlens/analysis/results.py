@@ -20,7 +20,7 @@ from torchlens.io.files import PathLike, reading
 
 FORMAT_VERSION = 1
 NORMALISATION = "fiducial"  # divided by the analytic response, with no Monte Carlo correction
-ALM = ("phi", "phi_wiener", "curl", "mean_field", "curl_wiener")
+ALM = ("phi", "phi_wiener", "curl", "mean_field", "curl_wiener", "curl_mean_field")
 DELENSED = ("t", "e", "b_template")
 
 

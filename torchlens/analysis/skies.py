@@ -89,7 +89,7 @@ class UserSkies:
             phi = rec.engine.tensor(phi, complex=True)
             if phi.ndim != 1 or lmax_of(phi) < rec.settings.lmax_phi or not phi.isfinite().all():
                 raise InputError(f"The potential must be one finite alm up to L = {rec.settings.lmax_phi}.")
-            return rec.prepare(splits, like=work.data), resize(phi, rec.settings.lmax_phi)
+            return rec.prepare(splits, like=work.data, seed=index), resize(phi, rec.settings.lmax_phi)
         except InputError as error:
             raise InputError(
                 f"{self.files(index)[0] if self.in_files else f'Simulation {number}'}: {error}"

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from torchlens.estimators.recipe import COARSE_GRID, Recipe
 from torchlens.estimators.response import reciprocal
 from torchlens.estimators.split_algebra import Legs, legs
 from torchlens.model.experiment import Experiment
+from torchlens.model.random import white_alm
 from torchlens.model.splits import Data
 from torchlens.sphere import almxfl, lmax_of, resize, spectrum
 
@@ -22,6 +24,8 @@ from torchlens.sphere import almxfl, lmax_of, resize, spectrum
 LMIN_B = 200
 # Of the unlensed sky, in standard deviations of the posterior for each mode.
 SKY_ERROR = 0.02
+# Simulations that measure how much B power the pixel filter keeps.
+B_SIMS = 8
 
 
 def without_large_b(experiment: Experiment) -> Experiment:
@@ -75,6 +79,7 @@ class LargeScaleB:
     """The B modes of the data that delensing leaves out of the reconstruction, and so can be tested on."""
 
     modes: Tensor  # of the splits' mean, and then of their contrasts
+    kept: NDArray  # the share of B power that the mask and the filter leave
     noise: NDArray  # the power that the contrasts do not take out
     observe: Callable[[ArrayLike | Tensor], Tensor]  # the same modes, of a sky with these beam-free B
 
@@ -82,8 +87,7 @@ class LargeScaleB:
     def of(cls, data: Data, posterior: Posterior, lmin_b: int) -> "LargeScaleB":
         """Filtering E and B jointly keeps the E modes that a mask would leak out of B."""
         noise, wiener = data.noise, posterior.qe_filter
-        filter = wiener.lensed_filter[:lmin_b, -1, -1] * np.sqrt(noise.sky_fraction)
-        scale = reciprocal(filter)
+        scale = reciprocal(wiener.lensed_filter[:lmin_b, -1, -1])
 
         def modes(weighted: Tensor) -> Tensor:
             residual = wiener.solve(weighted, posterior.lensing(wiener, None), QE_ERROR).residual
@@ -100,10 +104,16 @@ class LargeScaleB:
 
         chosen = legs(data.plain, data.weights, tuple(range(data.n_splits)), data.n_splits > 1)
         level = chosen.noise * reciprocal(noise.inverse_power[-1, :lmin_b])
-        return cls(modes(chosen.data), level, observe)
+        kept = np.ones(lmin_b)
+        if noise.experiment.pixel_filter:
+            draws = white_alm(("large-scale B",), B_SIMS, noise.lmax, noise.engine)[0]
+            skies = almxfl(draws, np.sqrt(posterior.theory.lensed["bb"]))
+            seen = spectrum(torch.stack([observe(sky) for sky in skies])).sum(0)
+            kept = (seen / spectrum(skies).sum(0)[:lmin_b]).nan_to_num(0, 0).cpu().numpy()
+        return cls(modes(chosen.data), kept, level, observe)
 
     def power(self, template: ArrayLike | Tensor | None = None) -> NDArray:
         """C_l of the beam-free B less the template, without noise bias. It is zero below lmin."""
         mean = self.modes[0] if template is None else self.modes[0] - self.observe(template)
-        bias = sum((spectrum(contrast).cpu().numpy() for contrast in self.modes[1:]), self.noise)
-        return spectrum(mean).cpu().numpy() - bias
+        powers = spectrum(torch.cat([mean[None], self.modes[1:]])).cpu().numpy()
+        return (powers[0] - powers[1:].sum(0)) * reciprocal(self.kept) - self.noise

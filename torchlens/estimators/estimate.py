@@ -50,6 +50,7 @@ class Estimate:
     # Of a MAP with the curl: its part of the maximum, and W_L.
     curl_wiener: Tensor | None = None
     curl_response: NDArray | None = field(default=None, repr=False)
+    curl_mean_field: Tensor | None = None  # what was subtracted from the curl
     delens: Callable[[], Delensed] | None = field(default=None, repr=False)
 
     @property

@@ -116,7 +116,8 @@ class Forecast:
             old.settings.require_map()
         delensing = posterior.delensing(iterative and old.settings.curl)
         step = delensing.steps(cross=False)[-1] if iterative else delensing.start
-        return delensing.residual_b(step)[: experiment.limits("b")[0]]
+        # The MAP's residual is its posterior variance, but the QE's Wiener weight does not allow for N1.
+        return delensing.residual_b(step, 0.0 if iterative else n1(step))[: experiment.limits("b")[0]]
 
     def _estimator(self, name: str, curl: bool = False) -> Quadratic:
         posterior = self._posterior

@@ -15,9 +15,8 @@ from torchlens.estimators.posterior import Posterior
 from torchlens.estimators.recipe import Recipe
 from torchlens.estimators.response import reciprocal
 from torchlens.estimators.split_algebra import Legs
-from torchlens.model.cleaned import extra_noise
 from torchlens.model.noise import IsotropicNoise
-from torchlens.model.random import Key, white_alm
+from torchlens.model.random import Key
 from torchlens.model.simulation import Simulator
 from torchlens.sphere import almxfl, resize, spectrum
 from torchlens.sphere.pixels import Sampler
@@ -32,7 +31,8 @@ class Estimators:
     """A mean field is simulated when first needed, with seeds of its own, and then serves every sky.
 
     Noise drops out of a cross-only mean field, so its simulations have none, and serve every subset.
-    `mean_field` is True for that, False for none, or the mean of the normalised QE's potential.
+    `mean_field` is True for that, False for none, or the mean of the normalised QE's potential, with
+    that of its curl as an optional second row.
     """
 
     def __init__(self, posterior: Posterior, sims: int, map_sims: int) -> None:
@@ -47,8 +47,8 @@ class Estimators:
         posterior = self.posterior
         raw = posterior.quadratic(legs, QE_ERROR)
         if isinstance(mean_field, Tensor):
-            given = almxfl(resize(mean_field, posterior.lmax_phi), posterior.qe_response[0])
-            mean = torch.stack([given, torch.zeros_like(given)])
+            given, mean = resize(torch.atleast_2d(mean_field), posterior.lmax_phi), torch.zeros_like(raw)
+            mean[: len(given)] = almxfl(given, posterior.qe_response[: len(given)])
         elif mean_field and self.anisotropic:
             mean = self._mean(
                 ("QE", legs.noise),
@@ -87,20 +87,6 @@ class Estimators:
                 Posterior(old.theory, noise, old.settings), self.sims, self.map_sims
             )
         return self._narrower[lmin_b]
-
-    def with_twins(self, weighted: Tensor, key: Key, noise: NDArray | None = None) -> Tensor:
-        """Simulated `N^-1 d` as `Prepared.weighted` holds them: with cleaned twins, if the data have any.
-
-        Each twin is its item plus `noise` times the power that cleaning adds to the co-add.
-        """
-        cleaned, model = self.posterior.settings.cleaned, self.posterior.noise
-        if cleaned is None:
-            return weighted
-        twins, root = weighted.clone(), np.sqrt(extra_noise(cleaned, model.experiment)) / model.window
-        for index, share in enumerate([] if noise is None or not root.any() else noise):
-            draw = white_alm((*key, "cleaning", index), len(root), model.lmax, model.engine)
-            twins[index] += model.observed(almxfl(draw, share**0.5 * root))[0]
-        return torch.cat([weighted, twins], 1)
 
     def _iterate(
         self, legs: Legs, recipe: Recipe, mean_field: bool | Tensor

@@ -153,7 +153,7 @@ class Posterior:
             cut = variant.cut(self.settings.lmax_unlensed)
             term = replace(term, right=diagonal(np.tile(cut, (len(components), 1))))
         if variant.field_pair is not None:  # EB: the unlensed sky has no B for the gradient leg
-            term = replace(term, left=self.qe.forms[0][1].left)
+            term = replace(term, left=self.qe.forms[0][0].left)
         return self._bilinear("unlensed", self.lensing(self.map_filter, phi, oversampling), [term])
 
     def quadratic(self, legs: Legs, error: float) -> Tensor:

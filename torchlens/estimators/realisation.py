@@ -34,8 +34,8 @@ class Realisation:
             self.form, self.error, self.response = posterior.undeflected(), QE_ERROR, posterior.qe_response
         else:
             self.form, self.error = posterior.deflected(potential, COARSE_GRID), MAP_ERROR
-            weight = posterior.wiener_weight
-            self.response = weight * reciprocal(posterior.prior * (1 - weight))
+            weights = posterior.wiener_weights(curl=potential.ndim == 2)
+            self.response = weights * reciprocal(posterior.priors[: len(weights)] * (1 - weights))
         known = chosen.filtered if self.quadratic else None
         self.filtered = self.form.filter(chosen.data, self.error) if known is None else known()
 

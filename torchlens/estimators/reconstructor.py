@@ -23,7 +23,7 @@ from torchlens.estimators.settings import CURL_PRIOR, Settings, checked_curl_pri
 from torchlens.estimators.split_algebra import Legs, checked_subset, legs, subsets
 from torchlens.model.apodisation import require_apodised
 from torchlens.model.beams import on_common_beam
-from torchlens.model.cleaned import checked_cleaned, described
+from torchlens.model.cleaned import checked_cleaned, described, extra_noise, with_twins
 from torchlens.model.experiment import Curve, Experiment
 from torchlens.model.noise import Noise, noise_model
 from torchlens.model.random import Key
@@ -134,8 +134,8 @@ class Reconstructor:
             if cleaned is not None:
                 raise InputError("Prepare the splits and their cleaned twins in one call.")
             return splits
-        wanted = self.settings.cleaned is not None
-        if (cleaned is not None) != wanted and (not wanted or seed is None):
+        stated = self.settings.cleaned
+        if (cleaned is not None) if stated is None else (cleaned is None and seed is None):
             raise InputError(
                 "A cleaned gradient leg needs both `Reconstructor(..., cleaned={...})`, with the noise and "
                 "beam where they are not the data's, and `prepare(splits, cleaned=cleaned_splits)`."
@@ -152,11 +152,12 @@ class Reconstructor:
         estimators = self._estimators(pixels, bad) if like is None else like.estimators
         posterior = estimators.posterior
         weighted = self._reduced(items, self.experiment, None, posterior.qe_filter)
-        if cleaned is None:
+        if stated is not None and cleaned is None:
             key = seed if isinstance(seed, tuple) else ("sky", whole("seed", seed, 0, 0, 2**63))
-            weighted = estimators.with_twins(weighted, key, 1 / self.experiment.weights(len(items)))
-        else:
-            own = described(self.settings.cleaned or {}, self.experiment)
+            extra, shares = extra_noise(stated, self.experiment), 1 / self.experiment.weights(len(items))
+            weighted = with_twins(weighted, posterior.noise, extra, key, shares)
+        elif stated is not None:
+            own = described(stated, self.experiment)
             with about_cleaned(len(items)):
                 own.weights(len(items))
                 reduced = self._reduced(twins, own, posterior.cleaned_noise, posterior.qe_filter)
@@ -177,10 +178,12 @@ class Reconstructor:
         raw, mean = data.estimators.quadratic(self._legs(data, cross, subset, None), given)
         posterior = data.estimators.posterior
         phi, curl = almxfl(raw, reciprocal(posterior.qe_response))
-        mean = None if mean is None else almxfl(mean[0], reciprocal(posterior.qe_response[0]))
+        means = (None, None) if mean is None else almxfl(mean, reciprocal(posterior.qe_response))
         wiener = almxfl(raw[0], posterior.qe_variance)
         delens = self._delens(data, subset, wiener, None, given is not False)
-        return Estimate(phi, wiener, posterior.qe_response[0], curl, mean, delens=delens)
+        return Estimate(
+            phi, wiener, posterior.qe_response[0], curl, means[0], curl_mean_field=means[1], delens=delens
+        )
 
     def iterative(
         self,
@@ -210,13 +213,13 @@ class Reconstructor:
         weights = data.estimators.posterior.wiener_weights(plan.curl)
         rows = torch.atleast_2d(maximum)
         normalised = almxfl(rows, reciprocal(weights))
-        mean = None if mean is None else almxfl(torch.atleast_2d(mean)[0], reciprocal(weights[0]))
+        means = (None, None) if mean is None else almxfl(torch.atleast_2d(mean), reciprocal(weights))
         delens = self._delens(data, subset, maximum, plan, given is not False)
-        found = Estimate(normalised[0], rows[0], weights[0], None, mean, history, delens=delens)
-        return (
-            replace(found, curl=normalised[1], curl_wiener=rows[1], curl_response=weights[1])
-            if plan.curl
-            else found
+        found = Estimate(normalised[0], rows[0], weights[0], None, means[0], history, delens=delens)
+        if not plan.curl:
+            return found
+        return replace(
+            found, curl=normalised[1], curl_wiener=rows[1], curl_response=weights[1], curl_mean_field=means[1]
         )
 
     def estimate(
@@ -354,7 +357,12 @@ class Reconstructor:
         return alm
 
     def _given(self, mean_field: MeanField) -> bool | Tensor:
-        return mean_field if isinstance(mean_field, bool) else self._potential(mean_field, "mean_field")
+        if isinstance(mean_field, bool):
+            return mean_field
+        rows = self.engine.tensor(mean_field, complex=True)
+        if rows.ndim == 2 and len(rows) == 2:
+            return torch.stack([self._potential(row, "Each row of mean_field") for row in rows])
+        return self._potential(rows, "mean_field")
 
     def _require_memory(self, needed: int) -> None:
         remedy = "Lower lmax, use fewer splits or single precision, or run on a larger machine."

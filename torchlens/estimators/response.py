@@ -217,9 +217,10 @@ class Delensing:
         known[:] = (1 - weight) ** 2 * known + weight**2 * step.n0(0 if cross else 1)[: len(left)]
         return left
 
-    def residual_b(self, step: Quadratic) -> NDArray:
+    def residual_b(self, step: Quadratic, n1: NDArray | float) -> NDArray:
         """The lensing B power that a template leaves, for want of the potential and for want of E."""
         left, lmax, ee = self.left(step, False), len(step.spectra) - 1, self._unlensed["ee"]
+        left[0, : step.lmax_phi + 1] += self.weight(step)[0] ** 2 * n1
         spectra = spectra_matrix(self._unlensed, step.components, lmax)
         known = (spectra @ isotropic_filter(spectra, step.inverse_noise) @ spectra)[:, -2, -2]
         lacking = self._unlensed | {"ee": ee - np.pad(known, (0, ee.size - known.size)), "bb": 0 * ee}

@@ -45,10 +45,8 @@ class Variant:
 
         legs = [(identity, weights)]
         if (pair := self.field_pair) is not None:
-            legs = [
-                (only(a), weights @ only(b))
-                for a, b in dict.fromkeys([(pair[0], pair[1]), (pair[1], pair[0])])
-            ]
+            orders = [(pair[1], pair[0])] + [(pair[0], pair[1])] * (pair == "TE")
+            legs = [(only(a), weights @ only(b)) for a, b in orders]
         cut = self.cut(len(weights) - 1)[:, None, None]
         forms = [tuple(Product(left, cut * right, True) for left, right in legs)]
         for name in self.harden:
@@ -62,6 +60,8 @@ class Variant:
 
     def causes(self, weights: NDArray, components: str) -> list[Form]:
         """How lensing and each contaminant couple the modes of the sky."""
+        if self.field_pair is not None and "B" in self.field_pair:  # by convention, B is not lensed again
+            weights = weights * np.array([name != "b" for name in components])
         return Variant(harden=self.harden, profile=self.profile).forms(weights, components)
 
     def cut(self, lmax: int) -> NDArray:

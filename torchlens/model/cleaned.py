@@ -3,14 +3,22 @@
 That is what a constrained combination of frequencies is to the one of least variance.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from torchlens.errors import InputError, choose
 from torchlens.model.experiment import Experiment
+from torchlens.model.mocks import Mocks, noise_colour
+from torchlens.model.noise import Noise
+from torchlens.model.random import Key, white_alm
+from torchlens.model.splits import Data
+from torchlens.model.theory import Theory
+from torchlens.sphere import almxfl
 
 NOISE = ("noise_t", "noise_p", "noise_curve_t", "noise_curve_p")
 BEAM = ("beam_fwhm", "beam")
@@ -51,6 +59,37 @@ def as_filtered(cleaned: Mapping[str, Any], experiment: Experiment) -> Experimen
     """The experiment that the cleaned splits' filter assumes."""
     power = experiment.noise_power(experiment.lmax) + extra_noise(cleaned, experiment)
     return experiment.replace(**_as_curves(power))
+
+
+def measured_extra_noise(theory: Theory, data: Data, colour: NDArray) -> NDArray:
+    """`extra_noise` as the differences of the twins show it, for data whose own noise has this colour."""
+    noise = data.noise
+    excess = noise_colour(theory, Data(data.weighted[:, len(noise.components) :], noise)) - colour
+    # Uneven weights pass more of an isotropic noise than of the one that they are made for.
+    own, isotropic = noise.expected_power(np.zeros(1), 1.0), noise.expected_power(np.ones(1), 0.0)
+    unit = (noise.transfer * noise.window) ** 2 / np.where(noise.used, isotropic, 1)
+    return np.maximum(excess, 0) * own * unit
+
+
+def with_twins(weighted: Tensor, noise: Noise, extra: NDArray, key: Key, shares: Iterable[float]) -> Tensor:
+    """A batch of simulated `N^-1 d`, with twins that also have their share of the `extra` noise power."""
+    twins, root = weighted.clone(), np.sqrt(extra) / noise.window
+    for index, share in enumerate(shares):
+        if share and extra.any():
+            draw = white_alm((*key, "cleaning", index), len(root), noise.lmax, noise.engine)
+            twins[index] += noise.observed(almxfl(draw, share**0.5 * root))[0]
+    return torch.cat([weighted, twins], 1)
+
+
+class TwinMocks(Mocks):
+    """Skies with their cleaned twins, as `Data.weighted` holds them."""
+
+    def __init__(self, theory: Theory, noise: Noise, colour: NDArray | None, extra: NDArray) -> None:
+        super().__init__(theory, noise, colour)
+        self.extra = extra
+
+    def observed(self, sky: Tensor, key: Key, noise: float) -> Tensor:
+        return with_twins(super().observed(sky, key, noise), self.noise, self.extra, key, [noise])
 
 
 def _as_curves(power: NDArray) -> dict[str, Any]:
