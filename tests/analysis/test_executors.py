@@ -151,6 +151,8 @@ class TestLocalCluster:
 
     def test_more_workers_than_tasks_and_a_silent_worker(self, executor, toy):
         executor.run(toy, wanted := tasks(1, "silent", {0: "hold the GIL"}))
+        executor.run(toy, tasks(2, "after", {0: "meet", 1: "meet"}))
+        assert len(toy.noted("built")) == 2  # neither was restarted
         assert starts(toy, wanted) == [1]
         assert_undisturbed(executor.store, wanted)
 
@@ -235,11 +237,12 @@ class TestJoinedCluster:
         with pytest.raises(ResourceError, match="There has been no worker"):
             run(store, toy, tasks(1), scheduler=other.scheduler_address)
 
-    def test_an_address_that_does_not_answer(self, store, toy):
+    @pytest.mark.parametrize("scheme", ["", "tls://", "tpc://"])
+    def test_an_address_that_does_not_answer(self, store, toy, scheme):
         with socket.socket() as closed, dask.config.set({"distributed.comm.timeouts.connect": "200ms"}):
             closed.bind(("127.0.0.1", 0))
             with pytest.raises(ResourceError, match="No Dask scheduler answers"):
-                run(store, toy, tasks(1), scheduler=f"tcp://127.0.0.1:{closed.getsockname()[1]}")
+                run(store, toy, tasks(1), scheduler=f"{scheme}127.0.0.1:{closed.getsockname()[1]}")
 
 
 @contextmanager

@@ -182,6 +182,7 @@ def test_stale_files_are_those_that_no_run_uses(store):
     expected[store.path(old[2])] = store.path(old[2]).stat().st_size
     other = Store(store.folder)
     with other.in_use():
+        assert not store.stale([]).keys() & set(map(store.path, old))
         other.plan(old[1:2])
         store.plan(old[:1])
         assert store.stale(old[:1]) == expected

@@ -18,6 +18,7 @@ import cryptography  # noqa: F401 (Dask makes its keys with it: if it is missing
 import dask
 import distributed
 from dask.system import CPU_COUNT
+from distributed.utils import silence_logging_cmgr
 
 from torchlens import __version__
 from torchlens.analysis.store import Store, Task
@@ -31,7 +32,7 @@ UNFIT = "unfit worker"  # tags a plain RuntimeError, since such a worker may lac
 RESUME = "Finished tasks are saved: run again to resume."
 
 # Dask expects short tasks. Ours may hold the GIL, and so miss every heartbeat, for as long as they like.
-SETTINGS = {
+SETTINGS: dict[str, Any] = {
     "distributed.scheduler.worker-ttl": None,
     "distributed.scheduler.allowed-failures": 2,
     "distributed.scheduler.worker-saturation": 1.0,  # no task waits behind a long one
@@ -95,9 +96,12 @@ def started(variables: Sequence[dict[str, str]]) -> Iterator[distributed.Client]
                     workers, scheduler, security=listening["security"], silence_logs=logging.CRITICAL
                 )
             except (RuntimeError, OSError) as error:
-                raise ResourceError(f"The workers did not start: {error.__cause__ or error}") from error
+                raise ResourceError(
+                    f"The workers did not start ({error.__cause__ or error}). A script that starts them must "
+                    'do so under `if __name__ == "__main__":`.'
+                ) from error
             stack.enter_context(cluster)
-        client = stack.enter_context(distributed.Client(cluster, set_as_default=False))
+        client = stack.enter_context(_Client(cluster, set_as_default=False))
         try:
             yield client
         except BaseException:
@@ -140,11 +144,24 @@ def _interrupts_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def joined(address: str) -> distributed.Client:
-    try:
-        return distributed.Client(address, set_as_default=False)
-    except (OSError, ValueError, TypeError, RuntimeError) as error:
-        raise ResourceError(f"No Dask scheduler answers at {address!r}: {error}") from error
+@contextmanager
+def joined(address: str) -> Iterator[distributed.Client]:
+    with silence_logging_cmgr(logging.CRITICAL):
+        try:
+            client = _Client(address, set_as_default=False)
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
+            raise ResourceError(f"No Dask scheduler answers at {address!r}: {error}") from error
+        with client:
+            yield client
+
+
+class _Client(distributed.Client):
+    def start(self, **options: Any) -> None:
+        try:
+            super().start(**options)
+        except BaseException:
+            self.close()  # left half open, it blocks the interpreter's exit for a minute
+            raise
 
 
 def distribute(

@@ -26,6 +26,7 @@ SMALL = 2**20  # bytes up to which `has` checks every number
 ABANDONED = 600  # seconds without a write, after which a writer is taken for dead
 HEARTBEAT = 20  # seconds
 PLAN, RUNNING = "plan.json", "running-"
+UNPLANNED = "null"
 
 Result = dict[str, np.ndarray]
 
@@ -53,7 +54,7 @@ class Store:
     def __init__(self, folder: PathLike) -> None:
         self.folder = Path(folder).expanduser().absolute()  # workers have their own working directory
         self.tasks = self.folder / "tasks"
-        self._plan = "[]"
+        self._plan = UNPLANNED
         self._markers: list[Path] = []
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
@@ -159,7 +160,10 @@ class Store:
         used = list(tasks)
         for marker in self.runs():
             with suppress(FileNotFoundError):
-                used += _read_plan(marker)
+                if marker.read_text() == UNPLANNED:  # that run may yet need any of them
+                    results.clear()
+                else:
+                    used += _read_plan(marker)
         for task in used:
             results.pop(self.path(task), None)
         patterns = (f"{PARTIAL}*", f"tasks/{PARTIAL}*", f"tasks/{RUNNING}*")
