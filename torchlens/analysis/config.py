@@ -213,6 +213,7 @@ class RunSection(Section):
     covariance: str | None = None
     blind: Annotated[str, Field(min_length=1)] | None = Field(default=None, exclude=True, repr=False)
     keep_kappa: bool = False
+    report: bool = True
 
 
 class Config(Section):

@@ -119,10 +119,10 @@ class Run:
         job, section = self.job, self.config.run
         base = job.setup.key, section.sim_seed
         kept = job.has_mean_field, section.keep_kappa, job.draws > 0, job.keys["reading"] * job.user.in_files
-        skies = [
-            Task("sky", index, digest(base, kept, contents), (contents,))
-            for index, contents in enumerate(self._sky_contents())
-        ]
+        contents = list(self._sky_contents())
+        if job.user.exist and len(set(contents)) < len(contents):
+            raise InputError("Some of the simulations are the same. Each needs its own sky and noise.")
+        skies = [Task("sky", i, digest(base, kept, one), (one,)) for i, one in enumerate(contents)]
         draws = [Task("rdn0", index, digest(base, job.data.key)) for index in range(job.draws)]
         count = section.n1_simulations * any(name.startswith("qe") for name in self.config.estimators)
         n1 = [Task("n1", index, digest(job.keys["model"], section.sim_seed)) for index in range(count)]
@@ -180,7 +180,8 @@ class Run:
             kappa = convergence(torch.from_numpy(job.store.load(task, ["phi"])["phi"]))
             work.write_kappa(kappa, self._simulation_file("input", task), None, {"RUNKEY": result.key}, True)
         result.save(config.output / BANDPOWERS)
-        report(config.output)
+        if config.run.report:
+            report(config.output)
         return result
 
     def _write_maps(self, found: Collected, key: str) -> None:

@@ -14,6 +14,8 @@ from torchlens.sphere import n_alm, resize, spectrum
 
 # The noise is measured in bands of at least this many modes (2% in power) and this width over l.
 BAND_MODES, BAND_WIDTH = 5000, 0.1
+# At low l, where 1/f noise is steep, an octave with this many modes makes a band too.
+OCTAVE_MODES = 300
 MODEL_DRAWS = 16
 
 
@@ -42,21 +44,22 @@ def noise_colour(theory: Theory, data: Data) -> NDArray:
     draws = (spectrum(mocks.observed(empty, ("model noise", i), 1.0)[0]) for i in range(MODEL_DRAWS))
     model = sum(draw.cpu().numpy() for draw in draws) / MODEL_DRAWS
     modes = (2 * ell + 1) * data.sky_fraction * (data.n_splits - 1)
-    rows = []
+    rows, log_l = [], np.log(np.maximum(ell, 1))
     for used, measured, expected in zip(noise.used, data.difference_power, model, strict=True):
         # A smooth divisor, since one of a few noisy modes would bias the ratio.
         smooth = noise.expected_power(np.zeros(1), 1.0)[len(rows), used] / modes[used]
         starts = _bands(ell[used], modes[used])
         sums = [np.add.reduceat(values[used] / smooth, starts) for values in (measured, expected)]
-        centres = np.add.reduceat((ell * modes)[used], starts) / np.add.reduceat(modes[used], starts)
-        rows.append(np.exp(np.interp(ell, centres, np.log(sums[0] / sums[1]))))
+        centres = np.add.reduceat((log_l * modes)[used], starts) / np.add.reduceat(modes[used], starts)
+        rows.append(np.exp(np.interp(log_l, centres, np.log(sums[0] / sums[1]))))
     return np.array(rows)
 
 
 def _bands(ell: NDArray, modes: NDArray) -> list[int]:
     starts, total = [0], np.cumsum(modes) - modes
     for index in range(len(ell)):
-        wide = ell[index] >= (1 + BAND_WIDTH) * ell[starts[-1]]
-        if wide and min(total[index] - total[starts[-1]], total[-1] - total[index]) >= BAND_MODES:
+        width = ell[index] / ell[starts[-1]]
+        count = min(total[index] - total[starts[-1]], total[-1] - total[index])
+        if width >= 1 + BAND_WIDTH and count >= (OCTAVE_MODES if width >= 2 else BAND_MODES):
             starts.append(index)
     return starts
