@@ -89,10 +89,10 @@ def coverage(options):
             chi2 = (deviations * np.linalg.solve(covariance, deviations.T).T).sum(1)
             inside = (np.abs(deviations) < np.sqrt(np.diag(covariance))).mean()
             low = (stats.chi2.sf(chi2, len(covariance)) < 0.05).sum()
+            chi2 /= len(covariance)
             print(
-                f"  {name} {kind}, {len(found)} skies, noise = {label}: {inside:.1%} within 1 sigma; chi2 per "
-                f"bin {chi2.mean() / len(covariance):.2f} +- {chi2.std() / len(covariance) / len(chi2) ** 0.5:.2f}; "
-                f"{low} with PTE under 0.05"
+                f"  {name} {kind}, {len(found)} skies, noise = {label}: {inside:.1%} within 1 sigma; "
+                f"chi2 per bin {chi2.mean():.2f} +- {stats.sem(chi2):.2f}; {low} with PTE under 0.05"
             )
 
 

@@ -1,3 +1,4 @@
+import itertools
 import os
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from skies import cap, correlation, small
 from torchlens.io import write_alm, write_map
 
 K = 80
+CALLS = itertools.count()
 
 
 @pytest.fixture(autouse=True)
@@ -134,7 +136,7 @@ def test_the_users_simulations_are_the_same_from_files_and_from_a_function(tmp_p
         (lambda n: (sky(n).splits[:2], sky(n).phi), "2 splits"),
         (lambda n: (sky(n).splits, sky(n).phi[:10]), "potential must be"),
         (lambda n: (sky(n).splits, sky(n).kappa), "not a convergence"),
-        (lambda n, calls=iter(range(99)): sky(next(calls)), "same numbers"),
+        (lambda n: sky(next(CALLS)), "same numbers"),
         (lambda n: sky(0), "are the same"),
     ],
 )

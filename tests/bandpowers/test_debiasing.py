@@ -25,7 +25,7 @@ def powers(rng, mean, *shape):
 
 
 def toy(rng, skies=30, draws=10):
-    """The data have 1.2 times the signal and 1.1 times the N0 of the simulations; all have a tenth more bias."""
+    """The data have 1.2 times the signal and 1.1 times the N0; all skies have a further bias of 0.1 N0."""
 
     def terms(count, level):
         return np.stack([powers(rng, (1 + level) * N0, count), powers(rng, N0, count)], 1)

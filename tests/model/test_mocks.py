@@ -20,7 +20,17 @@ def test_simulations_get_the_noise_of_the_splits(coverage):
     true = experiment.replace(knee_p=60.0, slope_p=1.0)
     data = tl.Reconstructor(theory, experiment).prepare(tl.simulate(theory, true).splits)
     colour, ell = noise_colour(theory, data), np.arange(50, 120)
-    np.testing.assert_allclose(colour[:, ell] / (1 + 60 / ell), 1, atol=0.1)
+    # The red noise is even, so uneven weights favour it over the white: by the mean square of the depth.
+    depth = (
+        (experiment.ivar / experiment.pixels.area)[experiment.mask > 0] if experiment.pixels else np.ones(1)
+    )
+    area = (
+        np.broadcast_to(experiment.pixels.area, experiment.mask.shape)[experiment.mask > 0]
+        if experiment.pixels
+        else None
+    )
+    excess = np.average(depth**2, weights=area) / np.average(depth, weights=area) ** 2
+    np.testing.assert_allclose(colour[:, ell] / (1 + excess * 60 / ell), 1, atol=0.1)
 
     mocks = Mocks(theory, data.noise, colour)
     sky = mocks.simulator.lensed_sky(("test",))[0]

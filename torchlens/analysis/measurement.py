@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,15 @@ from torchlens.model.mocks import Mocks, noise_colour
 from torchlens.sphere import resize, spectrum
 
 TEMPERATURE_STEPS = 3
+
+
+def _contents(settings: Any) -> Any:
+    """With the digest of each file in place of its name."""
+    if isinstance(settings, dict):
+        return {key: _contents(value) for key, value in settings.items()}
+    if isinstance(settings, list):
+        return [_contents(value) for value in settings]
+    return file_digest(settings) if isinstance(settings, Path) else settings
 
 
 class Measuring:
@@ -89,21 +99,21 @@ class Measuring:
         return disjoint(subsets(data.n_splits, self.config.reconstruction.partitions), data.weights)
 
     def _keys(self) -> dict[str, str]:
-        """Digests of the model and of the data, from their contents. The device does not matter."""
-        config, rec, noise = self.config, self.work.reconstructor, self.work.data.noise
-        maps = None if noise.coverage is None else (noise.coverage.mask, noise.coverage.ivar)
-        survey = {f.name: getattr(noise.experiment, f.name) for f in fields(noise.experiment) if f.init}
-        survey |= {"ivar": None, "mask": maps, "pixels": repr(noise.pixels), "splits": config.n_splits}
-        method = rec.settings, rec.sims, self.options, config.reconstruction.partitions
-        model = digest(__version__, rec.theory, survey, method, rec.engine.name, rec.engine.precision)
-        if config.data is None:
-            return {"model": model, "data": digest(config.simulation.seed), "reading": ""}
-        reading = digest({key: value for key, value in config.data.given().items() if key != "splits"})
-        contents = [file_digest(path) for path in config.data.splits]
-        if config.cleaned is not None:
-            contents += [file_digest(path) for path in config.cleaned.splits or ()]
-            contents.append(digest(config.cleaned.given(*Conventions.model_fields)))
-        return {"model": model, "data": digest(contents, reading), "reading": reading}
+        """Digests of the model and of the data, from settings and the contents of files.
+
+        Nothing computed enters them, since its rounding would differ between the nodes of a cluster.
+        """
+        config, noise = self.config, self.work.data.noise
+        tables = config.model_dump(exclude={"output", "estimators", "pairs", "device", "simulation", "run"})
+        sources = [tables.pop("data"), tables["cleaned"]]
+        files = [table.pop("splits") for table in sources if table]
+        reading = [[table.pop(key) for key in Conventions.model_fields] for table in sources if table]
+        # The data's files settle these: bad pixels have no weight.
+        seen = None if noise.coverage is None else noise.coverage.mask > 0
+        maps = repr(noise.pixels), noise.experiment.pixel_window, seen, config.n_splits
+        data = config.simulation.seed if config.data is None else _contents(files)
+        model = digest(__version__, _contents(tables), maps)
+        return {"model": model, "data": digest(data, reading), "reading": digest(reading)}
 
     def _setup(self, _: int) -> Result:
         """What all skies share: the noise, the analytic curves, and the mean field inside the estimators."""

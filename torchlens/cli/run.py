@@ -36,7 +36,10 @@ def run(
         show.say("This shard is done. Once all are, run again without --shard to collect the results.")
         return
     _show_result(result)
-    show.written(settings.output / name for name in (BANDPOWERS, "bandpowers_*.txt", MAPS, REPORT))
+    show.written(
+        settings.output / name
+        for name in (BANDPOWERS, MAPS, *("bandpowers_*.txt", REPORT) * settings.run.report)
+    )
 
 
 def _show_plan(work: "Run") -> None:
