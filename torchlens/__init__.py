@@ -8,6 +8,8 @@ from torchlens.progress import progress_bars
 
 if TYPE_CHECKING:
     from torchlens import bandpowers, sphere
+    from torchlens.analysis.export import export
+    from torchlens.analysis.report import report
     from torchlens.analysis.run import run
     from torchlens.bandpowers.result import BandPowers, Measurement, read_bandpowers
     from torchlens.estimators.estimate import Estimate, Pairs
@@ -45,8 +47,10 @@ __all__ = [
     "bandpowers",
     "coadd",
     "coadd_weights",
+    "export",
     "progress_bars",
     "read_bandpowers",
+    "report",
     "run",
     "scan_ivar",
     "simulate",
@@ -57,6 +61,8 @@ ESTIMATORS = ("qe", "qe-cross", "map", "map-cross")
 
 # These import torch, which takes seconds, so they are loaded on first use.
 _LAZY = {
+    "analysis.export": ("export",),
+    "analysis.report": ("report",),
     "analysis.run": ("run",),
     "bandpowers.result": ("BandPowers", "Measurement", "read_bandpowers"),
     "estimators.estimate": ("Estimate", "Pairs"),

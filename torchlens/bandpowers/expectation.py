@@ -23,7 +23,7 @@ from torchlens.model.wiener import isotropic_filter
 
 Changes = Mapping[str, NDArray]  # of some of tt, ee, bb, te and pp, the potential's spectrum
 ITERATIONS = 5
-N1_STEPS, N1_MULTIPOLES = 40, 14
+N1_STEPS, N1_MULTIPOLES = 48, 14
 
 
 def described(posterior: Posterior) -> dict[str, Any]:
@@ -81,11 +81,12 @@ class Misled(Quadratic):
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """The estimate is `scale` times the potential. `gaussian` is what RDN0 leaves of its power's N0."""
+    """The estimate is `scale` times the potential. The biases are those of its own power."""
 
     sky: Misled
     scale: NDArray
-    gaussian: NDArray
+    n0: NDArray
+    rdn0: NDArray
 
     def n1(self, lmax: int) -> NDArray:
         """In the same units, on a coarse lattice, and constant as a share of 1 / R_L above lmax."""
@@ -132,38 +133,38 @@ class Expectation:
         built, spectra = self._built, self._matrix(true)
         sky = Misled.on(built, built._assumed, spectra, built.weights + spectra - built.spectra, true["pp"])
         response = sky.response[0]
-        # RDN0 follows the sky's spectra to first order.
-        return Outcome(sky, response, 0 * response if self._rdn0 else response**2 * self._n0(sky))
+        # RDN0 follows the sky's spectra to first order, so neither need be computed.
+        n0 = 0 * response if self._rdn0 else response**2 * sky.n0(0 if self._cross else 1)[0]
+        return Outcome(sky, response, n0, 0 * response)
 
     def _map(self, true: Changes) -> Outcome:
-        """The maximum acts as a Wiener-filtered QE of the sky that it has delensed.
+        """The maximum is the QE of the sky that it has delensed, times the variance `1 / (1 / C_L + R_L)`.
 
-        Its other modes absorb some of the data, which is as if the filter allowed for the B modes that the
-        posterior's variance would make of the true E. Neither that nor the weight W sees the true potential's
-        power; the delensed sky does.
+        Its other modes absorb some of the data, which is as if the filter allowed for the lensing of the
+        true sky by that variance.
         """
-        built, fiducial_weight, left = self._delensed
-        prior, known, weight = self._theory.phi, slice(built.lmax_phi + 1), fiducial_weight
+        built, weight, left = self._delensed
+        prior, known, unlensed = self._theory.phi, slice(weight.size), self._matrix(self._theory.unlensed)
+        variance, fiducial_variance = prior.copy(), prior[known] * (1 - weight)
+        variance[known] = fiducial_variance
         lens = PartialLensing(true, np.maximum(prior, true["pp"]), self._components, self._lmax)
         for _ in range(ITERATIONS):
-            filtering = built.spectra.copy()
-            if "b" in self._components:
-                filtering[:, -1, -1] = lens(prior * (1 - np.pad(weight, (0, prior.size - weight.size))))["bb"]
+            filtering = unlensed + self._matrix(lens(variance)) - self._matrix(true)
             spectra = self._matrix(lens(left))
             sky = Misled.on(built, filtering, spectra, spectra, left)
-            ratio = prior[known] * np.maximum(sky.response[0], 0)
-            weight, left = ratio / (1 + ratio), true["pp"].copy()
-            left[known] = (1 - weight) ** 2 * left[known] + weight**2 * self._n0(sky)
-        rdn0 = self._realised(sky) * (prior[known] * (1 - fiducial_weight)) ** 2 if self._rdn0 else 0
-        return Outcome(sky, weight, weight**2 * self._n0(sky) - rdn0)
+            data, response = self._filtered(spectra, filtering), np.maximum(sky.response[0], 0)
+            variance[known] = prior[known] / (1 + prior[known] * response)
+            weight, left, power = variance[known] * response, true["pp"].copy(), self._power(data)
+            left[known] = (1 - weight) ** 2 * left[known] + variance[known] ** 2 * power
+        # RDN0 has a fixed normalisation and perfectly delensed simulations, so it follows N0 only in part.
+        rdn0 = power - self._power(data - self._filtered(unlensed, unlensed)) if self._rdn0 else 0
+        return Outcome(sky, weight, variance[known] ** 2 * power, fiducial_variance**2 * rdn0)
 
-    def _realised(self, sky: Misled) -> NDArray:
-        """The gradient's mean RDN0. Its simulations are perfectly delensed, so it misses part of N0."""
-        unlensed, (form,) = self._matrix(self._theory.unlensed), sky.forms
-        data = self._filtered(sky.spectra, sky.filtering)
-        difference = data - self._filtered(unlensed, unlensed)
-        missed = covariance(form, form, [[difference] * 2] * 2, self._components, sky.lmax_phi)[0]
-        return self._n0(sky) * sky.response[0] ** 2 - missed
+    def _power(self, data: NDArray) -> NDArray:
+        """The Gaussian power of the MAP's gradient, for filtered data with these spectra."""
+        built = self._delensed[0]
+        (form,) = built.forms
+        return covariance(form, form, [[data, data]] * 2, self._components, built.lmax_phi)[0]
 
     def _filtered(self, spectra: NDArray, assumed: NDArray) -> NDArray:
         filter, noise = isotropic_filter(assumed, self._built.inverse_noise), not self._cross
@@ -176,9 +177,6 @@ class Expectation:
         delensing = Delensing(theory, qe.inverse_noise, qe.components, qe.lmax_phi, theory.lmax("phi"))
         step = delensing.steps(cross=False)[-1]
         return step, delensing.weight(step)[0], delensing.left(step, self._cross)[0]
-
-    def _n0(self, sky: Misled) -> NDArray:
-        return sky.n0(0 if self._cross else 1)[0]
 
     def _matrix(self, spectra: Changes) -> NDArray:
         return spectra_matrix(spectra, self._components, self._lmax)

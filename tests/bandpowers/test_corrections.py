@@ -1,0 +1,112 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import torchlens as tl
+from finished import K, folder, result, with_settings  # noqa: F401
+from torchlens.bandpowers import corrections
+from torchlens.bandpowers.binning import Bins
+from torchlens.bandpowers.corrections import Shifts, obstacle, prediction
+from torchlens.bandpowers.expectation import Expectation, described
+
+# ruff: noqa: F811
+
+THEORY = tl.Theory.planck2018()
+
+
+def forecast(fields="P", k=K, **settings):
+    experiment = tl.Experiment.preset("s4-p").replace(fields=fields, lmax=2000).shrunk(k)
+    return tl.Forecast(THEORY.shrunk(k), experiment, **settings)
+
+
+def stored(result, folder, made):
+    replace(result, model=described(made._posterior)).save(folder / "other.h5")
+    return tl.read_bandpowers(folder / "other.h5")
+
+
+def scaled(shifts, factor, names=("tt", "ee", "bb", "te")):
+    return {name: factor * shifts.sky.fiducial[name] for name in names}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"fields": "T", "harden": "sources", "gradient_lmax": 30}, {"field_pair": "EB"}],
+)
+def test_a_qe_scales_with_the_sky_and_its_n1_with_the_potential(folder, result, settings):
+    made = forecast(**settings)
+    shifts, n1 = (
+        Shifts(stored(result, folder, made), "qe-cross"),
+        Bins(result.edges, result.windows)(made.n1("qe")),
+    )
+    np.testing.assert_allclose(shifts.sky({}).scale[2:], made.response("qe")[2:], rtol=1e-9)
+    np.testing.assert_allclose(shifts.gaussian(scaled(shifts, 0.1)), [[0.1] * 4, [0] * 4], atol=1e-9)
+    by_potential = shifts.n1(scaled(shifts, 0.21, ["pp"]))
+    np.testing.assert_allclose(
+        by_potential, 0.21 * n1, atol=0.15 * 0.21 * np.abs(n1).max()
+    )  # a coarser lattice
+    np.testing.assert_allclose(shifts.n1(scaled(shifts, 0.1)), by_potential, rtol=1e-6)
+
+
+def test_without_rdn0_the_gaussian_bias_follows_the_sky(result):
+    shifts = Shifts(replace(result, config=with_settings(result, "run", rdn0_simulations=0)), "qe-cross")
+    level = result["qe-cross"].n0 + result["qe-cross"].residual
+    np.testing.assert_allclose(shifts.gaussian(scaled(shifts, 0.1))[1], 0.21 * level, rtol=1e-6)
+
+
+def test_the_map_is_the_forecasts_and_calibrates_itself(result):
+    made, sky = forecast(), Expectation(result.model, "map", result.signal.size - 1, True)
+    base, weight = sky({}), made._posterior.wiener_weight
+    np.testing.assert_allclose(base.scale[2:], weight[2:], rtol=0.01)
+    np.testing.assert_allclose(base.n0[2:], (weight**2 * made.n0("map").clip(max=1))[2:], rtol=0.02)
+    # The QE's response would rise by the whole 1%; the prior's share of that reaches the MAP, at most.
+    rise = sky({"ee": 0.01 * sky.fiducial["ee"]}).scale[2:] / base.scale[2:] - 1
+    assert np.all((rise > 0) & (rise < 0.01 * (1 - weight[2:])))
+    np.testing.assert_allclose(sky({"pp": 0.2 * sky.fiducial["pp"]}).scale, base.scale, rtol=0.005)
+
+
+def test_the_linear_form_is_the_direct_one_for_shifted_peaks(result):
+    predicted, shifts = prediction(result, "qe-cross"), Shifts(result, "qe-cross")
+    fiducial, ell = {**THEORY.lensed, "pp": THEORY.phi}, np.arange(THEORY.phi.size)
+    np.testing.assert_allclose(predicted(fiducial), result["qe-cross"].fiducial, rtol=1e-12)
+    true = {name: 1.02 * np.interp(1.003 * ell, ell, cl) for name, cl in THEORY.lensed.items()}
+    true["pp"] = THEORY.phi * (1.03 + 0.02 * np.tanh(ell / 500))
+    small = tl.Theory(true, true, true["pp"]).shrunk(K)
+    changes = {
+        name: {**small.lensed, "pp": small.phi}[name][: cl.size] - cl
+        for name, cl in shifts.sky.fiducial.items()
+    }
+    plain, (scale, bias) = Bins(result.edges, result.windows)(small.phi[:41]), shifts.gaussian(changes)
+    np.testing.assert_allclose(
+        predicted(true) - plain, plain * scale * (2 + scale) + bias + shifts.n1(changes), rtol=0.03
+    )
+    with pytest.raises(tl.InputError, match="the spectrum ee from l = 0 to 2000"):
+        predicted(true | {"ee": true["ee"][:2000]})
+
+
+def test_a_further_shrunk_sky_gives_the_same_shifts(result):
+    made = forecast(k=10)
+    bins = Bins.weighted(5 * result.edges, made.signal, made.response("qe"))
+    fine = {"edges": bins.edges, "windows": bins.windows, "signal": made.signal * corrections.to_kappa(200)}
+    larger, found = replace(result, model=described(made._posterior), shrink=10, **fine), []
+    for k in (1, 2):
+        shifts = Shifts(larger, "qe-cross", k)
+        changes = {name: cl * k * np.arange(cl.size) / 2000 for name, cl in shifts.sky.fiducial.items()}
+        found.append([shifts.gaussian(changes)[0], shifts.n1(changes)])
+    np.testing.assert_allclose(*found, rtol=0.1)
+
+
+def test_maps_that_the_model_does_not_describe_are_refused(folder, result):
+    assert obstacle(result, "map") is None
+    assert "3 steps" in obstacle(
+        replace(result, config=with_settings(result, "reconstruction", steps=2)), "map"
+    )
+    for settings, cause in (
+        ({"fields": "T"}, "temperature"),
+        ({"curl": True}, "curl"),
+        ({"field_pair": "EB"}, "pair"),
+    ):
+        other = stored(result, folder, forecast(**settings))
+        assert obstacle(other, "qe-cross") is None
+        with pytest.raises(tl.InputError, match=cause):
+            prediction(other, "map")

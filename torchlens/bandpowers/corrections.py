@@ -1,0 +1,132 @@
+"""The derivatives of band powers in the true spectra, by finite differences in a basis of splines."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.interpolate import BSpline
+
+from torchlens import progress
+from torchlens.bandpowers.binning import to_kappa
+from torchlens.bandpowers.expectation import Changes, Expectation, Outcome
+from torchlens.bandpowers.prediction import Prediction
+from torchlens.bandpowers.result import Measurement
+from torchlens.errors import InputError
+from torchlens.estimators.response import reciprocal
+from torchlens.estimators.variant import Variant
+
+LMAX = 200  # of the small sphere on which the integrals are done
+STEP, DEGREE = 1e-3, 2
+# The response follows the acoustic peaks, so its splines are this many real-sky multipoles apart.
+SPACING = 100
+# N1 is smaller and dearer, and the potential's spectrum has no peaks: these many pieces serve.
+N1_PIECES, POTENTIAL_PIECES = 3, 8
+PAIRS = {"t": ("tt",), "eb": ("ee", "bb"), "teb": ("tt", "ee", "bb", "te")}
+# Simulations show that the MAP of temperature answers a change of spectra in ways that the model lacks.
+LEAST_STEPS, MOST_TEMPERATURE = 3, 0.6
+
+
+def obstacle(result: Measurement, name: str) -> str | None:
+    """Why the corrections would be wrong for this estimator, if they would."""
+    model, steps = result.model, result.config["reconstruction"].get("steps", LEAST_STEPS)
+    if name.startswith("qe"):
+        return None
+    if model["curl"] or model.get("cleaned") is not None or not Variant(**model["variant"]).symmetric:
+        return "they do not describe a MAP with a curl, a field pair, a gradient cut or cleaned splits"
+    if temperature_share(result) > MOST_TEMPERATURE:
+        return "they do not describe a MAP that rests on temperature, where the QE is nearly as precise"
+    return f"they describe a MAP of at least {LEAST_STEPS} steps" if steps < LEAST_STEPS else None
+
+
+def temperature_share(result: Measurement) -> float:
+    """Of the QE's response, over the multipoles that measure the amplitude."""
+    model, lmax_phi, k = result.model, result.signal.size - 1, _further_shrink(result)
+    only = model["inverse_noise"] * np.array([[name == "t"] for name in model["components"]])
+    whole, part = (
+        Expectation(model | {"inverse_noise": noise}, "qe", lmax_phi, True, k)({})
+        for noise in (model["inverse_noise"], only)
+    )
+    ratio = whole.scale * whole.sky.potential[: whole.scale.size]
+    weights = (2 * np.arange(ratio.size) + 1) * (ratio / (1 + ratio)) ** 2
+    return float(np.average(part.scale * reciprocal(whole.scale), weights=weights))
+
+
+def _further_shrink(result: Measurement) -> int:
+    return max(min((len(result.model["weights"]) - 1) // LMAX, (result.signal.size - 1) // 8), 1)
+
+
+class Shifts:
+    """How an estimator's band powers move when the spectra change, on the run's sky shrunk by a further k."""
+
+    def __init__(self, result: Measurement, name: str, k: int = 1) -> None:
+        lmax_phi, bands = result.signal.size - 1, result[name]
+        self.sky = Expectation(result.model, name, lmax_phi, result.has_rdn0, k)
+        self._result, self._k, self._base = result, k, self.sky({})
+        self._last = min(-(-(int(result.edges[-1]) - 1) // k), lmax_phi // k)
+        self._units = reciprocal(self._base.scale) ** 2 * to_kappa(lmax_phi // k) / k**2
+        self._base_n1 = self._base.n1(self._last)
+        # The model gives the relative changes of N0 and RDN0, and the simulations their sizes, mask and all.
+        self._levels = np.array([bands.n0 + bands.residual, -bands.n0]) * reciprocal(self._n0(self._base))
+
+    def gaussian(self, changes: Changes) -> NDArray:
+        """Two rows: the relative change of the response, and the change of N0 less RDN0."""
+        found, base, result = self.sky(changes), self._base, self._result
+        scale = self._binned((found.scale - base.scale) * reciprocal(base.scale), result.signal)
+        bias = (self._levels * (self._n0(found) - self._n0(base))).sum(0)
+        return np.array([scale / (result.windows @ result.signal), bias])
+
+    def n1(self, changes: Changes) -> NDArray:
+        return self._binned((self.sky(changes).n1(self._last) - self._base_n1) * self._units)
+
+    def _n0(self, found: Outcome) -> NDArray:
+        return np.array([self._binned(bias * self._units) for bias in (found.n0, found.rdn0)])
+
+    def _binned(self, curve: NDArray, factor: NDArray | float = 1.0) -> NDArray:
+        """As ratios and as convergence power, the curves are smooth, and flat at low L."""
+        windows = self._result.windows
+        big_l = np.arange(windows.shape[1]) / self._k
+        return windows @ (factor * np.interp(big_l, np.arange(2, curve.size), curve[2:]))
+
+
+def prediction(result: Measurement, name: str) -> Prediction:
+    """What this estimator's band powers should be, for any theory near the fiducial."""
+    if (reason := obstacle(result, name)) is not None:
+        raise InputError(f"There are no linear corrections for {name}: {reason}.")
+    lmax, lmax_phi = len(result.model["weights"]) - 1, result.signal.size - 1
+    k = _further_shrink(result)
+    shifts, full = Shifts(result, name, k), Expectation(result.model, name, lmax_phi, result.has_rdn0)
+
+    def derivative(of: Callable[[Changes], NDArray], spectrum: str, top: int, pieces: int) -> NDArray:
+        """The slopes along each spline, times the least-squares fit of the splines to a change."""
+        envelope, small = (_envelope(sky, spectrum) for sky in (full, shifts.sky))
+        splines = _splines(envelope.size, top, pieces, spectrum == "pp")
+        slopes = [of({spectrum: STEP * small * spline}) / STEP for spline in splines[::k].T]
+        inverse = reciprocal(envelope[: top + 1])
+        return np.stack(slopes, -1) @ np.linalg.pinv(splines[: top + 1] * (inverse > 0)[:, None]) * inverse
+
+    # The unlensed sky has no B modes to speak of.
+    pairs = [pair for pair in PAIRS[result.model["components"]] if pair != "bb" or not full.iterative]
+    predicted = Prediction(result.windows, result.shrink, full.kind)
+    with progress.task(f"Corrections of {name}", len(pairs) + 1) as advance:
+        for spectrum in (*pairs, "pp"):
+            top, fine, coarse = lmax, min(-(-lmax * result.shrink // SPACING), lmax // k // 2), N1_PIECES
+            if spectrum == "pp":
+                top, fine, coarse = max(lmax, lmax_phi), POTENTIAL_PIECES, POTENTIAL_PIECES
+            predicted.fiducial[spectrum] = full.fiducial[spectrum][: top + 1]
+            predicted.normalisation[spectrum], bias = derivative(shifts.gaussian, spectrum, top, fine)
+            predicted.bias[spectrum] = bias + derivative(shifts.n1, spectrum, top, coarse)
+            advance(1, spectrum)
+    return predicted
+
+
+def _envelope(sky: Expectation, spectrum: str) -> NDArray:
+    """What a change is relative to. TE has zeros, so it takes its bound."""
+    fiducial = sky.fiducial
+    return np.sqrt(fiducial["tt"] * fiducial["ee"]) if spectrum == "te" else fiducial[spectrum]
+
+
+def _splines(size: int, top: int, pieces: int, crowded: bool) -> NDArray:
+    """`(size, splines)`. They add up to 1 and are constant above `top`; `crowded` towards low multipoles."""
+    position = np.minimum(np.arange(size) / top, 1) ** (0.5 if crowded else 1)
+    knots = np.pad(np.linspace(0, 1, pieces + 1), DEGREE, "edge")
+    return BSpline.design_matrix(position, knots, DEGREE).toarray()
