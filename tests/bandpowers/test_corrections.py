@@ -89,11 +89,14 @@ def test_a_further_shrunk_sky_gives_the_same_shifts(result):
     bins = Bins.weighted(5 * result.edges, made.signal, made.response("qe"))
     fine = {"edges": bins.edges, "windows": bins.windows, "signal": made.signal * corrections.to_kappa(200)}
     larger, found = replace(result, model=described(made._posterior), shrink=10, **fine), []
-    for k in (1, 2):
+    for k in (1, 2):  # both have room for the same lattice
         shifts = Shifts(larger, "qe-cross", k)
-        changes = {name: cl * k * np.arange(cl.size) / 2000 for name, cl in shifts.sky.fiducial.items()}
+        changes = {
+            name: cl * np.arange(400)[shifts.sky.multipoles][: cl.size] / 2000
+            for name, cl in shifts.sky.fiducial.items()
+        }
         found.append([shifts.gaussian(changes)[0], shifts.n1(changes)])
-    np.testing.assert_allclose(*found, rtol=0.1)
+    np.testing.assert_allclose(*found, rtol=0.05)
 
 
 def test_maps_that_the_model_does_not_describe_are_refused(folder, result):

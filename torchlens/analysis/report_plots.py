@@ -172,8 +172,9 @@ class Plots:
             axes.errorbar(x, values, sigma, fmt="s" if "cross" in name else "o", **options)
 
     def _curve(self, axes: Any, values: NDArray, label: str, colour: str, dashes: str = "-") -> None:
-        marker, shown = "_" if len(values) == 1 else "", np.where(values > 0, values, np.nan)
-        axes.plot(self._x, shown, dashes, marker=marker, markersize=25, color=colour, label=label, lw=1.3)
+        marker = ("s" if dashes == "-" else "d") if len(values) == 1 else ""
+        shown = np.where(values > 0, values, np.nan)
+        axes.plot(self._x, shown, dashes, marker=marker, markersize=5, color=colour, label=label, lw=1.3)
 
     def _signed(self, axes: Any, values: NDArray, label: str, colour: str) -> None:
         """For a logarithmic axis: open points are negative."""

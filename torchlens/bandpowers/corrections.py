@@ -61,9 +61,10 @@ class Shifts:
     def __init__(self, result: Measurement, name: str, k: int = 1) -> None:
         lmax_phi, bands = result.signal.size - 1, result[name]
         self.sky = Expectation(result.model, name, lmax_phi, result.has_rdn0, k)
-        self._result, self._k, self._base = result, k, self.sky({})
-        self._last = min(-(-(int(result.edges[-1]) - 1) // k), lmax_phi // k)
-        self._units = reciprocal(self._base.scale) ** 2 * to_kappa(lmax_phi // k) / k**2
+        self._result, self._base = result, self.sky({})
+        self._big_l = np.arange(lmax_phi + 1)[self.sky.multipoles]
+        self._last = int(np.searchsorted(self._big_l[:-1], result.edges[-1] - 1))
+        self._units = reciprocal(self._base.scale) ** 2 * to_kappa(self._big_l.size - 1) / k**2
         self._base_n1 = self._base.n1(self._last)
         # The model gives the relative changes of N0 and RDN0, and the simulations their sizes, mask and all.
         self._levels = np.array([bands.n0 + bands.residual, -bands.n0]) * reciprocal(self._n0(self._base))
@@ -84,8 +85,7 @@ class Shifts:
     def _binned(self, curve: NDArray, factor: NDArray | float = 1.0) -> NDArray:
         """As ratios and as convergence power, the curves are smooth, and flat at low L."""
         windows = self._result.windows
-        big_l = np.arange(windows.shape[1]) / self._k
-        return windows @ (factor * np.interp(big_l, np.arange(2, curve.size), curve[2:]))
+        return windows @ (factor * np.interp(np.arange(windows.shape[1]), self._big_l[2:], curve[2:]))
 
 
 def prediction(result: Measurement, name: str) -> Prediction:
@@ -100,7 +100,7 @@ def prediction(result: Measurement, name: str) -> Prediction:
         """The slopes along each spline, times the least-squares fit of the splines to a change."""
         envelope, small = (_envelope(sky, spectrum) for sky in (full, shifts.sky))
         splines = _splines(envelope.size, top, pieces, spectrum == "pp")
-        slopes = [of({spectrum: STEP * small * spline}) / STEP for spline in splines[::k].T]
+        slopes = [of({spectrum: STEP * small * spline}) / STEP for spline in splines[shifts.sky.multipoles].T]
         inverse = reciprocal(envelope[: top + 1])
         return np.stack(slopes, -1) @ np.linalg.pinv(splines[: top + 1] * (inverse > 0)[:, None]) * inverse
 

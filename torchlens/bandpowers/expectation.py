@@ -102,25 +102,31 @@ class Expectation:
 
     def __init__(self, model: Mapping[str, Any], name: str, lmax_phi: int, rdn0: bool, k: int = 1) -> None:
         self.iterative, self._cross, self._rdn0 = name.startswith("map"), name.endswith("cross"), rdn0
-        self._theory = theory = Theory(**model["theory"]).shrunk(k)
+        # It is l + 1/2 that shrinks, so this sky's multipoles stand for the run's from an offset.
+        self.multipoles = kept = slice(offset := k // 2, None, k)
+        stored = model["theory"]
+        unlensed, lensed = (
+            {p: cl[offset:] for p, cl in stored[kind].items()} for kind in ("unlensed", "lensed")
+        )
+        self._theory = theory = Theory(unlensed, lensed, stored["phi"][offset:]).shrunk(k)
         variant, cleaned = Variant(**model["variant"]), model.get("cleaned")
         variant = replace(
             variant,
             harden=tuple(variant.harden),
-            gradient_lmax=variant.gradient_lmax and variant.gradient_lmax // k,
-            profile=None if variant.profile is None else variant.profile[::k],
+            gradient_lmax=variant.gradient_lmax and (variant.gradient_lmax - offset) // k,
+            profile=None if variant.profile is None else variant.profile[kept],
         )
-        weights = k**2 * model["weights"][::k]
+        weights = k**2 * model["weights"][kept]
         self._components, self._lmax = model["components"], len(weights) - 1
         self._built = Quadratic(
             self._components,
-            model["inverse_noise"][:, ::k] / k**2,
+            model["inverse_noise"][:, kept] / k**2,
             self._matrix(theory.lensed),
             weights,
             theory.phi,
-            lmax_phi // k,
+            (lmax_phi - offset) // k,
             variant,
-            None if cleaned is None else cleaned[:, ::k] / k**2,
+            None if cleaned is None else cleaned[:, kept] / k**2,
         )
         self.kind = "unlensed" if self.iterative else "lensed"
         self.fiducial = {**getattr(theory, self.kind), "pp": theory.phi}
