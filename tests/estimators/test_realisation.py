@@ -7,7 +7,14 @@ import torch
 import torchlens as tl
 from skies import cap, small
 from torchlens.estimators.local_response import sky_moments
-from torchlens.estimators.realisation import Realisation, n1_draw, rdn0_terms, symmetrised
+from torchlens.estimators.realisation import (
+    Partners,
+    Realisation,
+    n1_draw,
+    rdn0_terms,
+    residual_b_power,
+    symmetrised,
+)
 from torchlens.model.mocks import Mocks
 from torchlens.sphere import almxfl, spectrum
 
@@ -31,8 +38,10 @@ def gaussian(data, mocks, seed, scale=1.0, noise=1.0):
 
 
 def rdn0(data, mocks, pair, draws, potentials=None):
+    posterior, name = data.estimators.posterior, ("map" if potentials else "qe") + "-cross" * (pair == HALVES)
+    partners = Partners(posterior, mocks, name, residual_b_power(posterior) if potentials else None)
     found = {subset: Realisation(data, subset, potentials and potentials[subset]) for subset in pair}
-    terms = np.mean([rdn0_terms(found.get, pair, mocks, ("draw", i)) for i in range(draws)], 0)
+    terms = np.mean([rdn0_terms(found.get, pair, partners, ("draw", i)) for i in range(draws)], 0)
     return terms[0] - terms[1]
 
 

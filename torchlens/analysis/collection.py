@@ -17,7 +17,6 @@ from torchlens.bandpowers.normalisation import normalisation
 from torchlens.bandpowers.realised_n0 import realised_n0
 from torchlens.estimators.response import reciprocal
 from torchlens.model.simulation import convergence
-from torchlens.model.wiener import isotropic_filter
 from torchlens.sphere import almxfl
 
 
@@ -113,13 +112,10 @@ class Collected:
         return removed
 
     def _realised(self) -> NDArray:
-        noise, kind = self.posterior.noise, "lensed" if self.name.startswith("qe") else "unlensed"
-        spectra = self.posterior.theory.matrix(kind, noise.components, noise.lmax)
-        filter = isotropic_filter(spectra, noise.inverse_power)
-        simulated = filter @ spectra @ filter if self.name.endswith("cross") else filter
+        noise, partners = self.posterior.noise, self.job.partners[self.name]
         powers = self._stack(self.plan.skies, f"{self.name}/filtered") / noise.sky_fraction
-        form = self.posterior.settings.variant.forms(spectra, noise.components)[0]
-        return realised_n0(powers, simulated, form, noise.components, self.posterior.lmax_phi)
+        form = self.posterior.settings.variant.forms(partners.assumed, noise.components)[0]
+        return realised_n0(powers, partners.filtered_power, form, noise.components, self.posterior.lmax_phi)
 
     def _map(self, task: Task) -> Tensor:
         return torch.from_numpy(self._load(task, f"{self.name}/map"))

@@ -20,7 +20,7 @@ from torchlens.analysis.store import Result, Store, Task, digest, file_digest
 from torchlens.errors import InputError
 from torchlens.estimators.forecast import Forecast
 from torchlens.estimators.local_response import sky_moments
-from torchlens.estimators.realisation import Realisation, n1_draw, rdn0_terms
+from torchlens.estimators.realisation import Partners, Realisation, n1_draw, rdn0_terms, residual_b_power
 from torchlens.estimators.recipe import PAPER_STEPS
 from torchlens.estimators.reconstructor import Prepared
 from torchlens.estimators.split_algebra import Subset, disjoint, mean_spectrum, subsets
@@ -126,6 +126,8 @@ class Measuring:
                 if self.measured_noise
                 else extra_noise(cleaned, data.noise.experiment)
             )
+        if "b" in data.noise.components and any("map" in name for name in self.config.estimators):
+            result["residual"] = residual_b_power(data.estimators.posterior)
         options: dict[str, Any] = {"n_splits": data.n_splits, "pixels": self.work.pixels}
         forecast = Forecast(rec.theory, data.noise.experiment, **self.config.settings, **options)
         moments = cache(lambda iterative: sky_moments(data.estimators.posterior, iterative))
@@ -228,7 +230,7 @@ class Measuring:
             delensed[subset] = found.delensed()
             return found
 
-        draw = rdn0_terms(realise, self._pair(name, index), self._mocks, self._draw_key(index))
+        draw = rdn0_terms(realise, self._pair(name, index), self.partners[name], self._draw_key(index))
         for subset in {subset for pair in shares for subset in pair} - set(delensed):
             realise(subset)
         count = len(data.noise.components)
@@ -241,7 +243,7 @@ class Measuring:
     def _draw(self, name: str, index: int, data: Prepared, potentials: dict[Subset, Tensor]) -> NDArray:
         pair, key = self._pair(name, index), self._draw_key(index)
         return rdn0_terms(
-            lambda subset: Realisation(data, subset, potentials.get(subset)), pair, self._mocks, key
+            lambda subset: Realisation(data, subset, potentials.get(subset)), pair, self.partners[name], key
         )
 
     def _pair(self, name: str, index: int) -> tuple[Subset, Subset]:
@@ -262,6 +264,11 @@ class Measuring:
     @cached_property
     def shared(self) -> Result:
         return self.store.obtain(self.setup, lambda: self._setup(0))
+
+    @cached_property
+    def partners(self) -> dict[str, Partners]:
+        posterior, residual = self.work.data.estimators.posterior, self.shared.get("residual")
+        return {name: Partners(posterior, self._mocks, name, residual) for name in self.config.estimators}
 
     @cached_property
     def _mocks(self) -> Mocks:

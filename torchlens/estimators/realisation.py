@@ -14,13 +14,57 @@ from torchlens.estimators.recipe import COARSE_GRID
 from torchlens.estimators.reconstructor import Prepared
 from torchlens.estimators.response import reciprocal
 from torchlens.estimators.split_algebra import Subset, legs
+from torchlens.model.fields import Lensing, diagonal, multiply, power
 from torchlens.model.mocks import Mocks
-from torchlens.model.random import Key
-from torchlens.model.wiener import Filtered
+from torchlens.model.random import Key, white_alm
+from torchlens.model.wiener import Filtered, isotropic_filter
 from torchlens.sphere import almxfl, resize, spectrum
 
 # What the MAP's filter may leave in a gradient here, in posterior standard deviations per mode.
 MAP_ERROR = 0.03
+
+
+def residual_b_power(posterior: Posterior) -> NDArray:
+    """The B power that the co-add MAP leaves in the delensed sky, and that the cross-only MAP does."""
+    delensing = posterior.delensing(posterior.settings.curl)
+    return np.array([delensing.steps(cross)[-1].spectra[:, -1, -1] for cross in (False, True)])
+
+
+class Partners:
+    """The Gaussian skies that one estimator pairs with a realisation. Cross-only ones have no noise.
+
+    RDN0 is wrong by the product of the differences between their filtered spectra and the data's, in E and
+    in B. So for the MAP they get the B power that the data have at their maximum: the `residual` lensing,
+    and the noise, less the share of both that the fit has absorbed.
+    """
+
+    def __init__(
+        self, posterior: Posterior, mocks: Mocks, name: str, residual: NDArray | None = None
+    ) -> None:
+        noise, theory, iterative = posterior.noise, posterior.theory, name.startswith("map")
+        kind, lmax = ("unlensed", posterior.settings.lmax_unlensed) if iterative else ("lensed", mocks.lmax)
+        self.mocks, self.noise = mocks, float(not name.endswith("cross"))
+        self.spectra = theory.matrix(kind, noise.components, lmax)
+        self.assumed = theory.matrix(kind, noise.components, noise.lmax)
+        self._inverse, self._gain = noise.inverse_power, np.ones_like(noise.power)
+        if iterative and residual is not None:
+            self._gain[-1] = (
+                (1 + self.assumed[:, -1, -1] * self._inverse[-1]) / (1 + residual[0] * self._inverse[-1])
+            ) ** 2
+            self.spectra[: noise.lmax + 1, -1, -1] = self._gain[-1] * residual[1 - int(self.noise)]
+            self.mocks = mocks.recoloured(self._gain)
+
+    def observed(self, key: Key, lensing: Lensing) -> Tensor:
+        root, engine = power(self.spectra, 0.5), lensing.engine
+        sky = multiply(root, white_alm((*key, "cmb"), root.shape[-1], len(root) - 1, engine))
+        return self.mocks.observed(sky if lensing.phi is None else lensing(sky), key, self.noise)
+
+    @property
+    def filtered_power(self) -> NDArray:
+        """Their spectra after an isotropic filter, `(l, c, c)`."""
+        filter = isotropic_filter(self.assumed, self._inverse)
+        noise = diagonal(self.noise * self._gain * reciprocal(self._inverse))
+        return filter @ (self.spectra[: len(filter)] + noise) @ filter
 
 
 class Realisation:
@@ -29,14 +73,13 @@ class Realisation:
     def __init__(self, data: Prepared, subset: Subset, potential: Tensor | None) -> None:
         posterior = data.estimators.posterior
         chosen = legs(data.weighted, data.weights, subset, False, data.filtered)
-        self.quadratic = potential is None
         if potential is None:
             self.form, self.error, self.response = posterior.undeflected(), QE_ERROR, posterior.qe_response
         else:
             self.form, self.error = posterior.deflected(potential, COARSE_GRID), MAP_ERROR
             weights = posterior.wiener_weights(curl=potential.ndim == 2)
             self.response = weights * reciprocal(posterior.priors[: len(weights)] * (1 - weights))
-        known = chosen.filtered if self.quadratic else None
+        known = chosen.filtered if potential is None else None
         self.filtered = self.form.filter(chosen.data, self.error) if known is None else known()
 
     def delensed(self) -> Tensor:
@@ -45,33 +88,23 @@ class Realisation:
         residual = lensing.adjoint(filtered.residual)
         return resize(residual if filtered.lag is None else residual - filtered.lag, lensing.lensed.lmax)[0]
 
-    def with_simulations(self, mocks: Mocks, key: Key, noise: float) -> Tensor:
+    def with_simulations(self, partners: Partners, key: Key) -> Tensor:
         """The normalised estimates from this sky and a simulation, and from that and a second one."""
-
-        def simulated(index: int) -> Tensor:
-            simulator, own = mocks.simulator, (*key, index)
-            if self.quadratic:  # only their two-point function matters
-                return mocks.observed(simulator.gaussian_sky(own, "lensed", simulator.lmax), own, noise)
-            sky = simulator.gaussian_sky(own, "unlensed", self.form.wiener.lmax_sky)
-            return mocks.observed(self.form.lensing(sky), own, noise)
-
-        filtered = joined(
-            self.filtered, self.form.filter(torch.cat([simulated(0), simulated(1)]), self.error)
-        )
+        simulated = torch.cat([partners.observed((*key, index), self.form.lensing) for index in range(2)])
+        filtered = joined(self.filtered, self.form.filter(simulated, self.error))
         estimates = torch.stack([symmetrised(self.form, filtered, 1, other) for other in (0, 2)])
         return almxfl(estimates, reciprocal(self.response))
 
 
 def rdn0_terms(
-    realise: Callable[[Subset], Realisation], pair: tuple[Subset, Subset], mocks: Mocks, key: Key
+    realise: Callable[[Subset], Realisation], pair: tuple[Subset, Subset], partners: Partners, key: Key
 ) -> NDArray:
     """`4 C(ds)` and `2 C(ss')`, whose difference is one draw of RDN0: `(2, gradient and curl, L)`.
 
     A cross-only spectrum pairs disjoint subsets. Each sees the same noiseless skies through its own
     deflection, so that no noise meets itself, in the data's legs or in the lenses.
     """
-    noise = float(pair[0] == pair[1])
-    estimates = [realise(subset).with_simulations(mocks, key, noise) for subset in dict.fromkeys(pair)]
+    estimates = [realise(subset).with_simulations(partners, key) for subset in dict.fromkeys(pair)]
     return spectrum(estimates[0], estimates[-1]).cpu().numpy() * np.array([4, 2])[:, None, None]
 
 

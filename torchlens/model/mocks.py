@@ -1,5 +1,8 @@
 """Simulations that stand in for one data set, and the noise power that its splits show."""
 
+from copy import copy
+from typing import Self
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -25,11 +28,18 @@ class Mocks:
     def __init__(self, theory: Theory, noise: Noise, colour: NDArray | None = None) -> None:
         self.noise = noise
         self.simulator = Simulator(theory, noise.experiment, noise.engine, noise.pixels, colour)
-        self._beam = noise.experiment.common_beam(self.simulator.lmax)
+        self.lmax, self._colour = self.simulator.lmax, colour
+        self._beam = noise.experiment.common_beam(self.lmax)
+
+    def recoloured(self, gain: NDArray) -> Self:
+        """With the noise power times `gain`, `(components, lmax + 1)`."""
+        other, colour = copy(self), gain if self._colour is None else gain * self._colour
+        Mocks.__init__(other, self.simulator.theory, self.noise, colour)
+        return other
 
     def observed(self, sky: Tensor, key: Key, noise: float) -> Tensor:
         """A batch of one, with `noise` times the co-add's noise power."""
-        sky = resize(sky, self.simulator.lmax)
+        sky = resize(sky, self.lmax)
         return self.noise.reduce(self.simulator.observe(sky, key, self._beam, noise))[None]
 
     def splits(self, sky: Tensor, key: Key, weights: NDArray) -> Tensor:
