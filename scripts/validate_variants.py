@@ -59,8 +59,20 @@ def poisson_sources(kappa: Tensor, experiment: tl.Experiment, seed: int) -> Tens
     return almxfl(rings.adjoint(flux * counts[None]), experiment.common_beam(lmax))
 
 
+def with_sources(rec: tl.Reconstructor, name: str, sky: tl.Sky, sources: Tensor) -> Tensor:
+    """The mean estimate over both signs of the sources, which cancels their chance product with the CMB."""
+    estimates = []
+    for sign in (1, -1):
+        data = rec.prepare(sky.splits, seed=0)
+        added = sign * data.noise.weigh(sources[None])
+        data.plain.add_(added)
+        data.weighted[:, 1:] += RESIDUE * added
+        estimates.append(rec.estimate(data, name, steps=5).phi)
+    return (estimates[0] + estimates[1]) / 2
+
+
 def foregrounds(shrink: int, count: int) -> None:
-    """Each sky is reconstructed without the sources and with either sign of them, which cancels scatter."""
+    """The bias is measured against sources of the same power that do not follow the lensing."""
     theory, experiment = small("act-t", shrink)
     settings: dict[str, dict[str, Any]] = {
         "plain": {},
@@ -74,17 +86,12 @@ def foregrounds(shrink: int, count: int) -> None:
     biases: dict[tuple[str, str], list[NDArray]] = {}
     for seed in range(count):
         sky = tl.simulate(theory, experiment, 2, seed, device="cpu")
-        sources = poisson_sources(convergence(sky.phi), experiment, seed)
+        kappa, iterate = convergence(sky.phi), seed < count // 4
+        sources, unrelated = (poisson_sources(share * kappa, experiment, seed) for share in (1, 0))
         for label, rec in recs.items():
-            data = [rec.prepare(sky.splits, seed=seed) for _ in range(3)]
-            for one, sign in zip(data, (0, 1, -1), strict=True):
-                added = sign * one.noise.weigh(sources[None])
-                one.weighted[:, 1:] += RESIDUE * added
-                one.plain.add_(added)
-            for name in ["qe-cross"] + ["map-cross"] * (label != "hardened" and seed < count // 4):
-                clean, plus, minus = (rec.estimate(one, name, steps=5).phi for one in data)
-                change = amplitude((plus + minus) / 2 - clean, sky.phi, signal, shrink)
-                biases.setdefault((name, label), []).append(change)
+            for name in ["qe-cross"] + ["map-cross"] * (iterate and label != "hardened"):
+                change = with_sources(rec, name, sky, sources) - with_sources(rec, name, sky, unrelated)
+                biases.setdefault((name, label), []).append(amplitude(change, sky.phi, signal, shrink))
     print("Bias of the cross-spectrum with the true potential, as a share of it")
     for (name, label), draws in sorted(biases.items(), key=lambda item: item[0][0], reverse=True):
         row(f"{name}, {label}", draws)

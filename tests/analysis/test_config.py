@@ -32,7 +32,7 @@ def test_every_experiment_field_is_a_key():
 
 
 def test_the_manual_lists_every_key_that_is_not_an_experiment_field():
-    manual = (Path(__file__).parents[2] / "docs" / "commands.md").read_text(encoding="utf-8")
+    manual = "".join(page.read_text(encoding="utf-8") for page in Path(__file__).parents[2].glob("docs/*.md"))
     keys = {key for section in SECTIONS for key in section.model_fields}
     keys -= {item.name for item in dataclasses.fields(Experiment)}
     assert [key for key in keys if f"`{key}`" not in manual and f"`[{key}]`" not in manual] == []

@@ -8,8 +8,10 @@ import numpy as np
 
 import torchlens as tl
 from skies import apart, small
+from torchlens.analysis.config import load_config
+from torchlens.analysis.measurement import Measuring
 from torchlens.analysis.results import read_results
-from torchlens.io import read_splits
+from torchlens.io import read_splits, write_alm
 
 
 def test_delensing_and_the_curl_are_written(run, configure):
@@ -52,6 +54,11 @@ def test_hardening_and_both_asymmetric_legs_are_as_in_python(run, configure):
     splits, twins = (read_splits([f"{kind}{i}.fits" for i in range(2)], "T").values for kind in "sc")
     expected = rec.quadratic(rec.prepare(splits, cleaned=twins)).phi
     assert apart(read_results("out/reconstruction.h5").estimates["qe-cross"].phi, expected.cpu()) < 1e-4
+
+    keys = Measuring(load_config("c.toml")).keys
+    for index, name in enumerate(("c0.fits", "c1.fits")):
+        write_alm(name, 1.01 * twins[index], overwrite=True)
+    assert Measuring(load_config("c.toml")).keys["data"] != keys["data"]
 
     Path("c1.fits").write_bytes(Path("c0.fits").read_bytes())
     assert re.search(r"c0\.fits and .*c1\.fits.*\[cleaned\] splits", run("check c.toml", fails=True))
