@@ -1,7 +1,6 @@
 """The Cobaya likelihood `torchlens.likelihood.Lensing`. It does not import torch."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,7 +30,7 @@ class Lensing(Likelihood):
         if self.file is None:
             raise LoggedError(self.log, "Set `file` to a `*_likelihood.npz` that `torchlens export` wrote.")
         try:
-            self._load(read_exported(Path(self.file).expanduser()))
+            self._load(read_exported(self.file))
         except InputError as error:
             raise LoggedError(self.log, "%s", error) from None
 

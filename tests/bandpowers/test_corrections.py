@@ -85,14 +85,14 @@ def test_the_linear_form_is_the_direct_one_for_shifted_peaks(result):
 
 
 def test_a_further_shrunk_sky_gives_the_same_shifts(result):
-    made = forecast(k=10)
-    bins = Bins.weighted(5 * result.edges, made.signal, made.response("qe"))
-    fine = {"edges": bins.edges, "windows": bins.windows, "signal": made.signal * corrections.to_kappa(200)}
-    larger, found = replace(result, model=described(made._posterior), shrink=10, **fine), []
-    for k in (1, 2):  # both have room for the same lattice
+    made = forecast(k=5)
+    bins = Bins.weighted(10 * result.edges, made.signal, made.response("qe"))
+    fine = {"edges": bins.edges, "windows": bins.windows, "signal": made.signal * corrections.to_kappa(400)}
+    larger, found = replace(result, model=described(made._posterior), shrink=5, **fine), []
+    for k in (1, 3):
         shifts = Shifts(larger, "qe-cross", k)
         changes = {
-            name: cl * np.arange(400)[shifts.sky.multipoles][: cl.size] / 2000
+            name: cl * np.arange(800)[shifts.sky.multipoles][: cl.size] / 4000
             for name, cl in shifts.sky.fiducial.items()
         }
         found.append([shifts.gaussian(changes)[0], shifts.n1(changes)])

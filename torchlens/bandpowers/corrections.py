@@ -29,6 +29,8 @@ LEAST_STEPS, MOST_TEMPERATURE = 3, 0.6
 def obstacle(result: Measurement, name: str) -> str | None:
     """Why the corrections would be wrong for this estimator, if they would."""
     model, steps = result.model, result.config["reconstruction"].get("steps", LEAST_STEPS)
+    if not model:
+        return "this result does not hold its fiducial spectra and noise"
     if name.startswith("qe"):
         return None
     if model["curl"] or model.get("cleaned") is not None or not Variant(**model["variant"]).symmetric:
@@ -52,7 +54,9 @@ def temperature_share(result: Measurement) -> float:
 
 
 def _further_shrink(result: Measurement) -> int:
-    return max(min((len(result.model["weights"]) - 1) // LMAX, (result.signal.size - 1) // 8), 1)
+    """It is odd, so that every l + 1/2 of the smaller sky is one of the run's."""
+    most = max(min((len(result.model["weights"]) - 1) // LMAX, (result.signal.size - 1) // 8), 1)
+    return most - 1 + most % 2
 
 
 class Shifts:

@@ -98,7 +98,7 @@ class Outcome:
 
 
 class Expectation:
-    """Of one estimator, on the sky of the run shrunk by a further k. Its `fiducial` spectra can change."""
+    """Of one estimator, on the sky of the run shrunk by a further odd k."""
 
     def __init__(self, model: Mapping[str, Any], name: str, lmax_phi: int, rdn0: bool, k: int = 1) -> None:
         self.iterative, self._cross, self._rdn0 = name.startswith("map"), name.endswith("cross"), rdn0
@@ -149,7 +149,7 @@ class Expectation:
         Its other modes absorb some of the data, which is as if the filter allowed for the lensing of the
         true sky by that variance.
         """
-        built, weight, left = self._delensed
+        built, weight, left, partners = self._delensed
         prior, known, unlensed = self._theory.phi, slice(weight.size), self._matrix(self._theory.unlensed)
         variance, fiducial_variance = prior.copy(), prior[known] * (1 - weight)
         variance[known] = fiducial_variance
@@ -162,8 +162,8 @@ class Expectation:
             variance[known] = prior[known] / (1 + prior[known] * response)
             weight, left, power = variance[known] * response, true["pp"].copy(), self._power(data)
             left[known] = (1 - weight) ** 2 * left[known] + variance[known] ** 2 * power
-        # RDN0 has a fixed normalisation and perfectly delensed simulations, so it follows N0 only in part.
-        rdn0 = power - self._power(data - self._filtered(unlensed, unlensed)) if self._rdn0 else 0
+        # RDN0 has a fixed normalisation, so it follows N0 only in part.
+        rdn0 = power - self._power(data - partners) if self._rdn0 else 0
         return Outcome(sky, weight, variance[known] ** 2 * power, fiducial_variance**2 * rdn0)
 
     def _power(self, data: NDArray) -> NDArray:
@@ -177,12 +177,18 @@ class Expectation:
         return filter @ (spectra - noise * assumed) @ filter + noise * filter
 
     @cached_property
-    def _delensed(self) -> tuple[Quadratic, NDArray, NDArray]:
-        """At the fiducial: the QE that describes the MAP, its W_L, and the potential that it leaves."""
+    def _delensed(self) -> tuple[Quadratic, NDArray, NDArray, NDArray]:
+        """At the fiducial: the QE that describes the MAP, its W_L, the potential that it leaves, and the
+        filtered spectra of RDN0's simulations, which are unlensed but for the data's B.
+        """
         theory, qe = self._theory, self._built
         delensing = Delensing(theory, qe.inverse_noise, qe.components, qe.lmax_phi, theory.lmax("phi"))
         step = delensing.steps(cross=False)[-1]
-        return step, delensing.weight(step)[0], delensing.left(step, self._cross)[0]
+        partners = self._filtered(*[self._matrix(theory.unlensed)] * 2)
+        if "b" in self._components:
+            sky = delensing.steps(cross=True)[-1] if self._cross else step
+            partners[:, -1, -1] = self._filtered(sky.spectra, step.spectra)[:, -1, -1]
+        return step, delensing.weight(step)[0], delensing.left(step, self._cross)[0], partners
 
     def _matrix(self, spectra: Changes) -> NDArray:
         return spectra_matrix(spectra, self._components, self._lmax)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from torchlens.bandpowers.prediction import Prediction
 from torchlens.errors import InputError
+from torchlens.writing import PathLike
 
 FORMAT_VERSION = 1
 BY_SPECTRUM = ("fiducial", "normalisation", "bias")
@@ -35,12 +36,14 @@ class Exported:
         np.savez(path, **table)
 
 
-def read_exported(path: Path) -> Exported:
+def read_exported(path: PathLike) -> Exported:
     """A `NAME_likelihood.npz`."""
     remedy = "Give a `*_likelihood.npz` that `torchlens export` wrote."
     try:
-        with path.open("rb") as raw, np.lib.npyio.NpzFile(raw) as file:
-            table = {name: value if value.ndim else value.item() for name, value in file.items()}
+        with Path(path).expanduser().open("rb") as raw, np.lib.npyio.NpzFile(raw) as file:
+            table: dict[str, Any] = {
+                name: value if value.ndim else value.item() for name, value in file.items()
+            }
         if (found := table.pop("format_version")) == FORMAT_VERSION:
             parts = {
                 part: {
