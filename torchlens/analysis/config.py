@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -46,7 +47,29 @@ Files = Annotated[list[File], *ONE_OR_MORE]
 Column = int | str
 Columns = Annotated[list[Column], *ONE_OR_MORE]
 Count = Annotated[int, Field(ge=1)]
+# What would take the place of each key, if it were left beside it.
+DISPLACED = {
+    "beam_fwhm": ["beam"],
+    "noise_t": ["noise_p", "noise_curve_t", "noise_curve_p"],
+    "noise_p": ["noise_curve_p"],
+    "ivar": ["variance"],
+    "variance": ["ivar"],
+}
 MULTIPOLES = ("lmax_unlensed", "lmax_phi")
+
+
+def overridden(experiment: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """The keys of [experiment] with these changes, and without those that would undo them."""
+    return experiment | dict.fromkeys(key for name in changes for key in DISPLACED.get(name, [])) | changes
+
+
+def _channel_names(tables: dict[str, Any]) -> dict[str, Any]:
+    for name in tables:
+        if not re.fullmatch(r"\w[\w.+-]*", name):
+            raise InputError(
+                f"The name {name!r} goes into file names, so it takes only letters, digits and _.+-"
+            )
+    return tables
 
 
 class Section(BaseModel):
@@ -151,6 +174,20 @@ class DataSection(Conventions):
     splits: Files
 
 
+class ChannelSection(ExperimentSection, Conventions):
+    """One frequency or array. What is not stated is as under [experiment]."""
+
+    place = "under [channels.NAME]"
+    splits: Files | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        """Replaces the check of [experiment], which is made of the two together."""
+        if self.preset is not None:
+            raise InputError("The key 'preset' belongs under [experiment].")
+        return self
+
+
 class CleanedSection(Conventions):
     """Foreground-cleaned twins of the splits. What is not stated is as for the data."""
 
@@ -232,16 +269,76 @@ class Config(Section):
     theory: TheorySection = TheorySection.model_construct()
     experiment: ExperimentSection = Field(default={})  # type: ignore[assignment]
     data: DataSection | None = None
+    channels: (
+        Annotated[dict[str, ChannelSection], Field(min_length=1), AfterValidator(_channel_names)] | None
+    ) = None
     cleaned: CleanedSection | None = None
     simulation: SimulationSection = SimulationSection.model_construct()
     reconstruction: ReconstructionSection = ReconstructionSection.model_construct()
     run: RunSection = RunSection.model_construct()
 
+    @model_validator(mode="after")
+    def _channels_fit(self) -> Self:
+        if self.channels is None:
+            return self
+        if self.data is not None:
+            raise InputError("Give [data] or [channels], not both. Each channel has its own `splits`.")
+        bare = [name for name, section in self.channels.items() if section.splits is None]
+        if 0 < len(bare) < len(self.channels):
+            raise InputError(f"[channels.{bare[0]}] has no `splits`, but other channels have.")
+        fields = self.experiment.arguments["fields"]
+        if set(fields) != {letter for name in self.channels for letter in self._of(name).arguments["fields"]}:
+            raise InputError(
+                f"`[experiment] fields` is {fields}, but must be those of all channels together."
+            )
+        if self.cleaned and self.cleaned.splits and not self.cleaned.given(*BEAM):
+            raise InputError(
+                "With [channels], `[cleaned]` needs its `beam` or `beam_fwhm`: the co-add has its own."
+            )
+        return self
+
+    def _of(self, name: str) -> ExperimentSection:
+        """[experiment] as it is for one channel."""
+        shared, own = (
+            self.experiment.given(),
+            (self.channels or {})[name].given(*ExperimentSection.model_fields),
+        )
+        weights = {"ivar", "variance"}
+        if shared.keys() & weights and own.keys() & {"noise_t", "noise_p"} and not own.keys() & weights:
+            raise InputError(
+                f"[channels.{name}]: The ivar or variance of [experiment] sets the noise, so `noise_t` and "
+                "`noise_p` cannot. Move it to the channels that it describes."
+            )
+        try:
+            return ExperimentSection.model_validate(overridden(shared, own))
+        except ValidationError as error:
+            raise InputError(f"[channels.{name}]: {_explained(error.errors()[0])}") from None
+
+    def channel(self, name: str) -> "Config":
+        """The config of one channel alone. Its splits are by default those that `simulate` writes."""
+        section, count = (self.channels or {})[name], self.n_splits
+        default = [self.output / f"{name}_split{index}.fits" for index in range(count)]
+        data = DataSection(splits=section.splits or default, **section.given(*Conventions.model_fields))
+        return self.model_copy(
+            update={"experiment": self._of(name), "data": data, "channels": None, "cleaned": None}
+        )
+
+    @property
+    def split_files(self) -> list[Path]:
+        """Those of [data] or of every channel. There are none if the data are a simulation."""
+        sections = [self.data] if self.data else (self.channels or {}).values()
+        return [path for section in sections for path in section.splits or []]
+
     @property
     def n_splits(self) -> int:
         """Every setting that counts the splits must agree. A single beam or ivar serves any number."""
-        lists = self.experiment.given("beam", "ivar", "variance", "split_weights")
-        counts = {f"[experiment] {key}": len(items) for key, items in lists.items() if len(items) > 1}
+        channels = {f"[channels.{name}]": section for name, section in (self.channels or {}).items()}
+        counts = {
+            f"{table} {key}": len(items)
+            for table, section in {"[experiment]": self.experiment, **channels}.items()
+            for key, items in section.given("beam", "ivar", "variance", "split_weights", "splits").items()
+            if len(items) > 1 or key == "splits"
+        }
         if self.simulation.n_splits:
             counts["[simulation] n_splits"] = self.simulation.n_splits
         if self.data:
@@ -257,7 +354,9 @@ class Config(Section):
     def settings(self) -> dict[str, Any]:
         """What estimators and their forecasts share, with the multipoles of the small sky."""
         section, shrink = self.reconstruction, self.shrink
-        sky = {key: self.experiment.arguments[key] for key in ("fields", "lmin", "lmax")}
+        parts = [one.arguments for one in [*map(self._of, self.channels or ())] or [self.experiment]]
+        sky = {key: extreme(part[key] for part in parts) for key, extreme in (("lmin", min), ("lmax", max))}
+        sky["fields"] = self.experiment.arguments["fields"]
         found = {key: value // shrink for key, value in section.given(*MULTIPOLES, "gradient_lmax").items()}
         found |= section.given("gradient_spectra", "field_pair", "harden", "curl", "curl_prior")
         if section.profile is not None:
@@ -285,6 +384,7 @@ SECTIONS: tuple[type[Section], ...] = (
     ReconstructionSection,
     RunSection,
     CleanedSection,
+    ChannelSection,
 )
 
 
@@ -312,9 +412,23 @@ def parse_config(table: dict[str, Any], folder: Path | None = None) -> Config:
 
 def _explained(fault: Any) -> str:
     keys = [key for key in fault["loc"][:2] if isinstance(key, str)]
-    if keys and keys[0] in ("theory", "experiment", "data", "cleaned", "simulation", "reconstruction", "run"):
+    if keys[:1] == ["channels"]:
+        keys = [f"[{'.'.join(keys)}]", *fault["loc"][2:3]]
+    elif keys and keys[0] in (
+        "theory",
+        "experiment",
+        "data",
+        "cleaned",
+        "simulation",
+        "reconstruction",
+        "run",
+    ):
         keys[0] = f"[{keys[0]}]"
-    wrong = {"model_type": "It should be a table", "path_type": "It should be a file name in quotes"}
+    wrong = {
+        "model_type": "It should be a table",
+        "dict_type": "It should be a table",
+        "path_type": "It should be a file name in quotes",
+    }
     if fault["type"] == "value_error":
         cause = str(fault["ctx"]["error"])
     elif fault["type"] == "missing":

@@ -112,8 +112,10 @@ def to_simulate(config: Config) -> tuple[Experiment, Pixels | None]:
     return experiment, experiment.pixels or pixels or (healpix_for(experiment.lmax) if window else None)
 
 
-def simulated(config: Config, theory: Theory) -> Observed:
-    (experiment, pixels), frame = to_simulate(config), config.data.frame if config.data else None
+def simulated(
+    config: Config, theory: Theory, survey: tuple[Experiment, Pixels | None] | None = None
+) -> Observed:
+    (experiment, pixels), frame = survey or to_simulate(config), config.data.frame if config.data else None
     sky = simulate(
         theory, experiment, config.n_splits, config.simulation.seed, pixels=pixels, **config.backend
     )
@@ -161,10 +163,12 @@ def observed(config: Config, theory: Theory) -> Observed:
 def cleaned_splits(config: Config, data: Observed) -> Observed | None:
     """The splits of [cleaned], which must lie on the sky as those of [data] do."""
     section, experiment = config.cleaned, data.experiment
-    if section is None or config.data is None:
+    if section is None or section.splits is None:
         return None
-    options = config.data.given(*Conventions.model_fields) | section.given(*Conventions.model_fields)
-    lmax, paths = experiment.lmax, section.splits or []
+    options = (config.data or section).given(*Conventions.model_fields) | section.given(
+        *Conventions.model_fields
+    )
+    lmax, paths = experiment.lmax, section.splits
     try:
         splits = read_splits(paths, experiment.fields, lmax=lmax, precision=config.precision, **options)
     except InputError as error:
@@ -208,13 +212,15 @@ def naming_splits(config: Config) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if config.data is None:
+        twins = (config.cleaned and config.cleaned.splits) or []
+        of_twins = isinstance(error, SplitError) and error.splits[0] >= config.n_splits
+        if config.data is None and not of_twins:  # a simulation or a co-add has no files
             raise
-        paths = config.data.splits + ((config.cleaned and config.cleaned.splits) or [])
+        paths = (config.data.splits if config.data else twins) + twins
         if not isinstance(error, SplitError):  # it is about the pixels, which all share
             raise InputError(f"{paths[0]}: {error}") from None
         files = " and ".join(str(paths[index]) for index in error.splits)
-        table = "[data]" if error.splits[0] < config.n_splits else "[cleaned]"
+        table = "[cleaned]" if of_twins else "[data]"
         raise InputError(
             f"{files}: {error.finding} {REMEDIES[error.cause].replace('[data]', table)}"
         ) from None

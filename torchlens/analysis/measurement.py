@@ -105,14 +105,17 @@ class Measuring:
         """
         config, noise = self.config, self.work.data.noise
         tables = config.model_dump(exclude={"output", "estimators", "pairs", "device", "simulation", "run"})
-        sources = [tables.pop("data"), tables["cleaned"]]
+        channels = list((tables.pop("channels", None) or {}).values())
+        sources = [tables.pop("data"), tables["cleaned"], *channels]
         files = [table.pop("splits") for table in sources if table]
         reading = [[table.pop(key) for key in Conventions.model_fields] for table in sources if table]
         # The data's files settle these: bad pixels have no weight.
         seen = None if noise.coverage is None else noise.coverage.mask > 0
         maps = repr(noise.pixels), noise.experiment.pixel_window, seen, config.n_splits
-        data = config.simulation.seed if config.data is None else _contents(files)
+        data = _contents(files) if any(files) else config.simulation.seed
         model = digest(__version__, _contents(tables), maps)
+        if channels and self.work.channels:
+            model = digest(model, _contents(channels), reading, self.work.channels.layout)
         return {"model": model, "data": digest(data, reading), "reading": digest(reading)}
 
     def _setup(self, _: int) -> Result:

@@ -12,16 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchlens import __version__, progress
+from torchlens.analysis.channels import load_data
 from torchlens.analysis.config import MULTIPOLES, Config, parse_config
 from torchlens.analysis.figure import Summary, draw
-from torchlens.analysis.inputs import (
-    check_noise,
-    cleaned_splits,
-    healpix_for,
-    load_theory,
-    naming_splits,
-    observed,
-)
+from torchlens.analysis.inputs import check_noise, cleaned_splits, healpix_for, load_theory, naming_splits
 from torchlens.analysis.outputs import FIGURE, RESULTS, delensing_files, kappa_files
 from torchlens.analysis.results import NORMALISATION, ResultFile
 from torchlens.analysis.simulation import stored_truth
@@ -53,9 +47,9 @@ def _check_settings(config: Config) -> None:
         if not config.pairs:
             raise InputError("`[reconstruction] partitions` needs `pairs = true`.")
         subsets(config.n_splits, section.partitions)
-    if config.cleaned is not None and (config.cleaned.splits is None) != (config.data is None):
+    if config.cleaned is not None and bool(config.cleaned.splits) != bool(config.split_files):
         raise InputError(
-            "`[cleaned] splits` and `[data] splits` go together. Without either, both are simulated."
+            "`[cleaned] splits` and the data's `splits` go together. Without either, both are simulated."
         )
     if isinstance(section.mean_field, Path) and len(crosses) > 1:
         raise InputError(
@@ -71,7 +65,7 @@ class Reconstruction:
         _check_settings(config)
         self.config, section = config, config.reconstruction
         theory = load_theory(config)
-        found = observed(config, theory)
+        found, self.channels = load_data(config, theory)
         self.experiment, self.pixels, self.frame = found.experiment, found.pixels, found.frame
         self.descriptions = found.descriptions
         self._true_kappa = stored_truth(config) if found.sky is None else found.sky.kappa.cpu()
@@ -94,7 +88,8 @@ class Reconstruction:
             )
             measured = section.delens and not unmeasurable(self.experiment)
             self._large_scale_b = self.reconstructor.large_scale_b(found.splits) if measured else None
-        check_noise(config, self.data)
+        if self.channels is None:  # else each has had this check
+            check_noise(config, self.data)
         self.summaries: dict[str, Summary] = {}
         self.b_power: dict[str, dict[str, NDArray]] = {}
 
@@ -149,9 +144,13 @@ class Reconstruction:
         table = config.model_dump(exclude_none=True)
         table |= {"device": str(engine.device), "engine": engine.name}
         table["experiment"] |= config.experiment.arguments
-        table["experiment"] |= {
-            key: getattr(self.experiment, key) for key in ("pixel_window", "split_weights")
-        }
+        experiments = [(table["experiment"], self.experiment)]
+        if self.channels is not None:
+            experiments = [
+                (table["channels"][name], one) for name, one in self.channels.weights.channels.items()
+            ]
+        for section, one in experiments:
+            section |= {key: getattr(one, key) for key in ("pixel_window", "split_weights")}
         table["simulation"]["n_splits"] = config.n_splits
         keywords, settings = inspect.signature(Reconstructor).parameters, self.reconstructor.settings
         table["reconstruction"] = (

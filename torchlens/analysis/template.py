@@ -27,6 +27,9 @@ preset = {preset:<19} # any Experiment field may follow and override it
 #[data]
 #splits = ["split0.fits", "split1.fits", "split2.fits", "split3.fits"]
 
+# Several frequencies or arrays take the place of [data]: a table for each, such as [channels.f090],
+# with its splits and the keys in which it differs from [experiment]. See docs/channels.md.
+
 # Foreground-cleaned twins of the splits, for the gradient leg. See docs/foregrounds.md.
 #[cleaned]
 #splits = ["clean0.fits", "clean1.fits", "clean2.fits", "clean3.fits"]

@@ -71,7 +71,7 @@ def forecast(
 
 
 def _config(source: str | None, changes: dict[str, Any]) -> "Config":
-    from torchlens.analysis.config import load_config, parse_config
+    from torchlens.analysis.config import load_config, overridden, parse_config
 
     table: dict[str, Any]
     if source is None:
@@ -84,26 +84,29 @@ def _config(source: str | None, changes: dict[str, Any]) -> "Config":
         table = {"experiment": {"preset": choose("preset", source, PRESET_NAMES)}}
     if table["experiment"].keys() & {"ivar", "variance"} and changes.keys() & {"noise_t", "noise_p"}:
         raise InputError("The config's ivar or variance sets the noise, so --noise and --noise-p cannot.")
-    # These would otherwise take the place of the option.
-    displaced = {
-        "beam_fwhm": ["beam"],
-        "noise_t": ["noise_p", "noise_curve_t", "noise_curve_p"],
-        "noise_p": ["noise_curve_p"],
-    }
-    cleared = dict.fromkeys(key for option in changes for key in displaced.get(option, []))
-    return parse_config(table | {"experiment": table["experiment"] | cleared | changes})
+    for name, own in table.get("channels", {}).items():
+        if clash := changes.keys() & {"beam_fwhm", "noise_t", "noise_p", *own}:
+            raise InputError(f"An option cannot set `{min(clash)}` for channels. Change [channels.{name}].")
+    return parse_config(table | {"experiment": overridden(table["experiment"], changes)})
 
 
 def _forecast(config: "Config", sky_fraction: float | None, splits: int | None) -> "Forecast":
-    from torchlens.analysis.inputs import load_theory, observed, to_simulate
+    from torchlens.analysis.channels import channels_to_simulate, load_data
+    from torchlens.analysis.inputs import load_theory, to_simulate
+    from torchlens.cli import show
     from torchlens.estimators.forecast import Forecast
 
-    theory = load_theory(config)
-    if config.data is not None:  # only the splits can tell their pixel window
-        data = observed(config, theory)
+    theory, channels = load_theory(config), None
+    if config.split_files:  # only the splits can tell their pixel window
+        data, channels = load_data(config, theory)
         experiment, pixels = data.experiment, data.pixels
+    elif config.channels:
+        channels = channels_to_simulate(config)
+        experiment, pixels = channels.weights.experiment, None
     else:
         experiment, pixels = to_simulate(config)
+    if channels is not None:
+        show.coadd(channels)
     return Forecast(
         theory,
         experiment,
@@ -128,7 +131,7 @@ def _survey(found: "Forecast") -> str:
     experiment = found.experiment
     depths = dict(zip(experiment.components, experiment.white_power() ** 0.5 / ARCMIN, strict=True))
     noise = ", ".join(f"{field} {depths[c]:.3g}" for c, field in (("t", "T"), ("e", "P")) if c in depths)
-    beam = "beam from file" if experiment.beam is not None else f"{experiment.beam_fwhm:g}' beam"
+    beam = "tabulated beam" if experiment.beam is not None else f"{experiment.beam_fwhm:g}' beam"
     small = f"; sky shrunk by {experiment.shrink}" if experiment.shrink > 1 else ""
     return (
         f"{noise} uK arcmin; {beam}; multipoles {experiment.lmin}-{experiment.lmax}; "

@@ -9,13 +9,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from torchlens.analysis.channels import Channels
 from torchlens.analysis.figure import band_means
 from torchlens.analysis.outputs import RESULTS
 from torchlens.analysis.reconstruction import Reconstruction
 from torchlens.estimators.delensing import unmeasurable
 from torchlens.estimators.estimate import Iteration
 from torchlens.model.experiment import ARCMIN
-from torchlens.model.splits import Data
 from torchlens.sphere.memory import GIB, free_memory
 
 NOISE_MISMATCH = 1.3  # a filter this far from the measured level loses precision
@@ -44,11 +44,14 @@ def inputs(work: Reconstruction) -> None:
     _line("Theory", str(config.theory.file or ("Planck 2018" if config.theory.camb is None else "CAMB")))
     ranges = (f"{c.upper()} {'-'.join(map(str, experiment.limits(c)))}" for c in experiment.components)
     beam = f"{experiment.beam_fwhm:g}' FWHM" if experiment.beam is None else "from file"
+    beam = "of the co-add" if work.channels else beam
     _line("Experiment", f"multipoles {', '.join(ranges)}; beam {beam}")
     if config.shrink > 1:
         _line(
             "Small sky", f"shrunk by {config.shrink}: only for splits simulated that way, never for real ones"
         )
+    if work.channels is not None:
+        coadd(work.channels)
     for index, (source, description) in enumerate(work.descriptions.items()):
         _line(f"Split {index}" if config.data else f"{data.n_splits} splits", f"{source}: {description}")
     for index, (source, description) in enumerate(work.cleaned_descriptions.items()):
@@ -58,9 +61,9 @@ def inputs(work: Reconstruction) -> None:
     kind, window = "pixel" if experiment.pixel_filter else "isotropic", experiment.pixel_window
     maps = "" if work.pixels is None else f"; maps {'include' if window else 'do not include'} a pixel window"
     _line("Sky", f"fraction {data.sky_fraction:.3f}; {kind} filter{maps}")
-    _noise("Noise", data)
+    _noise("Noise", data.assumed_levels, data.noise_levels)
     if (twins := data.twins) is not None:
-        _noise("Cleaned", twins)
+        _noise("Cleaned", twins.assumed_levels, twins.noise_levels)
     settings = work.reconstructor.settings
     variant = settings.variant
     options = [
@@ -74,9 +77,17 @@ def inputs(work: Reconstruction) -> None:
     _line("Engine", f"{engine.name} on {engine.device}, {engine.precision} precision\n")
 
 
-def _noise(label: str, data: Data) -> None:
-    levels = data.noise_levels
-    for field, assumed in data.assumed_levels.items():
+def coadd(channels: Channels) -> None:
+    for name, found in channels.findings.items():
+        for index, (source, description) in enumerate(found.descriptions.items()):
+            _line(f"{name} {index}", f"{source}: {description}")
+        _noise(name, found.assumed, found.measured)
+    names, kept = ", ".join(channels.weights.channels), channels.weights.efficiency
+    _line("Co-add", f"{names}; it keeps {kept:.1%} of their summed weight")
+
+
+def _noise(label: str, assumed_levels: dict[str, float], levels: dict[str, float]) -> None:
+    for field, assumed in assumed_levels.items():
         text = f"{assumed:.3g} uK arcmin assumed"
         if field in levels:
             text += f", {levels[field]:.3g} measured from split differences"
