@@ -73,6 +73,7 @@ def test_blinding_is_secret_repeatable_and_leaves_no_trace():
     assert (one.values == same.values).all() and (one.values != other.values).all()
     assert 0.01 < np.abs((one.values - bands.values) / bands.fiducial).max() < 0.4
     np.testing.assert_allclose(one.raw - one.rdn0 - one.n1 - one.residual, one.values)
+    assert (one.rdn0 == bands.n0).all()
     assert (one.covariance == bands.covariance).all() and not one.errors["normalisation"].any()
 
 

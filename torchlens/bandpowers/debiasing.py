@@ -87,9 +87,9 @@ def blinded(bands: BandPowers, multipoles: NDArray, phrase: str) -> BandPowers:
     words = np.frombuffer(hashlib.sha256(phrase.encode()).digest()[:8], "<u4") / 2**31 - 1
     shift = bands.fiducial * (BLIND_AMPLITUDE * words[0] + BLIND_TILT * words[1] * np.log(multipoles / 300))
     values = bands.values + shift
-    # The normalisation's error is in proportion to the deviation, and would give it away.
+    # The normalisation's error is in proportion to the deviation, and RDN0 follows the lensing B modes.
     errors = bands.errors | {"normalisation": np.zeros_like(values)}
-    return replace(bands, values=values, raw=bands.raw + shift, errors=errors)
+    return replace(bands, values=values, raw=values + bands.bias, rdn0=bands.n0, errors=errors)
 
 
 def _error(*samples: NDArray) -> NDArray:
