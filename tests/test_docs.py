@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("estimators", "experiment", "masks", "sphere"))]
+NAMES = ("autograd", "channels", "delensing", "estimators", "experiment", "foregrounds", "masks", "sphere")
+PAGES = ["README.md", *(f"docs/{name}.md" for name in NAMES)]
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -17,5 +18,5 @@ def test_the_examples_run(page):
 
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([\w/]+\.md)", page.read_text()):
+        for target in re.findall(r"\]\(([\w/.]+\.(?:md|py))", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
