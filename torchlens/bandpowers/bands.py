@@ -35,9 +35,6 @@ def polynomials(x: NDArray, terms: int, weight: NDArray | float = 1.0) -> NDArra
 
 
 def definite(correlation: NDArray, floor: float = 0.2) -> NDArray:
-    """The correlations, scaled down together if that is needed to keep every eigenvalue above the floor."""
-    identity = np.eye(len(correlation))
-    lowest = np.linalg.eigvalsh(correlation)[0]
-    return (
-        correlation if lowest >= floor else identity + (correlation - identity) * (1 - floor) / (1 - lowest)
-    )
+    """Correlations `(..., n, n)`, scaled towards the identity until no eigenvalue is below the floor."""
+    identity, lowest = np.eye(correlation.shape[-1]), np.linalg.eigvalsh(correlation)[..., :1, None]
+    return identity + (correlation - identity) * (1 - floor) / (1 - np.minimum(lowest, floor))
