@@ -118,6 +118,11 @@ def test_delensing_is_measured_on_the_b_modes_that_the_estimators_leave_out(run)
     assert results.estimates["qe"].delensed().lmin_b == 15
     assert results.b_power["qe"]["observed"].sum() == pytest.approx(THEORY.lensed["bb"][:15].sum(), rel=0.5)
 
+    own = {"t": {"fields": "T"}, "p": {"fields": "P", "lmin": 800}}
+    configure("fields = 'TP'", "[reconstruction]\ndelens = true", own, estimator="qe")
+    run("simulate c.toml --overwrite")
+    assert "The co-add has no polarisation below l = 8" in run("reconstruct c.toml --overwrite")
+
 
 def test_a_cleaned_leg_goes_with_the_coadd(run):
     configure()

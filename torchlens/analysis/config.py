@@ -65,9 +65,9 @@ def overridden(experiment: dict[str, Any], changes: dict[str, Any]) -> dict[str,
 
 def _channel_names(tables: dict[str, Any]) -> dict[str, Any]:
     for name in tables:
-        if not re.fullmatch(r"\w[\w.+-]*", name):
+        if not re.fullmatch(r"[\w-]+", name):
             raise InputError(
-                f"The name {name!r} goes into file names, so it takes only letters, digits and _.+-"
+                f"The name {name!r} goes into file names, so it takes only letters, digits, _ and -."
             )
     return tables
 

@@ -86,12 +86,20 @@ class Reconstruction:
             self.data = self.reconstructor.prepare(
                 found.splits, cleaned=twins.splits if twins else None, seed=config.simulation.seed
             )
-            measured = section.delens and not unmeasurable(self.experiment)
+            measured = section.delens and not self.unmeasurable
             self._large_scale_b = self.reconstructor.large_scale_b(found.splits) if measured else None
         if self.channels is None:  # else each has had this check
             check_noise(config, self.data)
         self.summaries: dict[str, Summary] = {}
         self.b_power: dict[str, dict[str, NDArray]] = {}
+
+    @property
+    def unmeasurable(self) -> str | None:
+        """Why the data cannot show what a template leaves, if they cannot."""
+        experiment = self.experiment
+        if self.channels and self.pixels is None and (experiment.lmin_e or 0) > experiment.lmin:
+            return f"The co-add has no polarisation below l = {experiment.lmin_e}."
+        return unmeasurable(experiment)
 
     @cached_property
     def truth(self) -> Tensor | None:

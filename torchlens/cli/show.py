@@ -13,7 +13,6 @@ from torchlens.analysis.channels import Channels
 from torchlens.analysis.figure import band_means
 from torchlens.analysis.outputs import RESULTS
 from torchlens.analysis.reconstruction import Reconstruction
-from torchlens.estimators.delensing import unmeasurable
 from torchlens.estimators.estimate import Iteration
 from torchlens.model.experiment import ARCMIN
 from torchlens.sphere.memory import GIB, free_memory
@@ -129,7 +128,7 @@ def _b_power(work: Reconstruction, name: str) -> None:
         }
         listed = ", ".join(f"{key} {mean:.3g}" for key, mean in means.items())
         say(f"{name}: B power at l = {ell[0]}-{ell[-1]}, in (uK arcmin)^2: {listed}")
-    if reason := unmeasurable(work.experiment):
+    if reason := work.unmeasurable:
         say(f"{name}: the B power is not measured. {reason}")
 
 
