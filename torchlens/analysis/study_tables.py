@@ -133,7 +133,7 @@ class Findings:
         shifts = (best[:, 1:] - best[:, :1]) / errors[:, :1]
 
         def geometric(values: NDArray) -> NDArray:
-            return np.exp(np.log(scatter(values)).mean(-1))
+            return scatter(values).prod(-1) ** (1 / len(PARAMETERS))
 
         rows = [
             [str(n), *_cells(bootstrap(geometric, shifts[:n]), PAPER_FIVE * compare, 2)]

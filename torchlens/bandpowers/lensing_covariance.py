@@ -9,6 +9,10 @@ from torchlens.errors import InputError, choose
 
 SCHEMES = ("none", "diagonal", "moderate", "deep")
 DEFAULT = "deep"
+TERMS = 3  # of the polynomials in the bin
+CHANCE = 2.5  # standard deviations
+FLOOR = 0.05  # the least share of the variance that is a bin's own
+LENGTHS = np.r_[1e-3, np.geomspace(0.03, 5, 16)]  # of a mask's correlations, over the narrowest bin's width
 
 
 def condition_lensing(
@@ -38,11 +42,57 @@ def condition_lensing(
     sigma = np.sqrt(raw.diagonal())
     if scheme == "diagonal":
         return np.diag(sigma**2)
-    local = definite(smooth_bands(raw / np.outer(sigma, sigma), centres, REACH))
     if scheme == "moderate":
-        return local * np.outer(sigma, sigma)
-    basis = polynomials(np.arange(len(raw)), 3)
-    ratio = raw.diagonal() / gaussian
-    factor = np.exp(basis @ (basis.T @ np.log(ratio)))
-    sigma = np.sqrt(gaussian * factor * np.mean(ratio / factor))
-    return local * np.outer(sigma, sigma)
+        scale = np.outer(sigma, sigma)
+        return scale * definite(smooth_bands(raw / scale, centres, REACH))
+    sigma = np.sqrt(gaussian * _smooth_factor(raw.diagonal() / gaussian, n_samples))
+    scale = np.outer(sigma, sigma)
+    return scale * _shrunk(raw / scale, _smooth_model(raw / scale, centres), n_samples)
+
+
+def _smooth_factor(ratios: NDArray, n_samples: int) -> NDArray:
+    """A quadratic in the bin through the logarithms, and whatever of a bin's excess is not chance."""
+    basis = polynomials(np.arange(len(ratios)), TERMS)
+    smooth = basis @ (basis.T @ np.log(ratios))
+    return np.maximum(np.exp(smooth), ratios * np.exp(-CHANCE * np.sqrt(2 / (n_samples - 1))))
+
+
+def _smooth_model(sample: NDArray, centres: NDArray) -> NDArray:
+    """The likeliest of a mask's short-range correlations, plus those that are smooth across all bins.
+
+    The latter come from the scatter of N0 and of the normalisation from sky to sky.
+    """
+    bins = len(sample)
+    terms = min(TERMS, bins // 3)
+    roots = np.linalg.cholesky(_couplings(centres))
+    inverses = np.linalg.inv(roots)
+    white = inverses @ sample @ inverses.mT
+    basis = np.linalg.qr(inverses @ polynomials(np.arange(bins), terms))[0]
+    powers, turn = np.linalg.eigh(basis.mT @ white @ basis)
+    level = (np.trace(white, axis1=1, axis2=2) - powers.sum(1)) / (bins - terms)
+    level = np.maximum(level, FLOOR)[:, None]
+    excess = np.maximum(powers / level, 1)
+    costs = 2 * np.log(np.diagonal(roots, axis1=1, axis2=2)).sum(1) + bins * np.log(level[:, 0])
+    best = np.argmin(costs + np.sum(np.log(excess) + powers / level / excess, axis=1))
+    shapes = roots[best] @ basis[best] @ turn[best]
+    return level[best] * (roots[best] @ roots[best].T + shapes * (excess[best] - 1) @ shapes.T)
+
+
+def _couplings(centres: NDArray) -> NDArray:
+    """The correlations of bins whose multipoles have `exp(-|L - L'| / length)`, for a range of lengths."""
+    if len(centres) == 1:
+        return np.ones((1, 1, 1))
+    middles = (centres[1:] + centres[:-1]) / 2
+    edges = np.r_[2 * centres[0] - middles[0], middles, 2 * centres[-1] - middles[-1]]
+    x = np.abs(edges[:, None] - edges) / (np.diff(edges).min() * LENGTHS[:, None, None])
+    covariance = -np.diff(np.diff(x + np.expm1(-x), axis=1), axis=2)
+    sigma = np.sqrt(np.diagonal(covariance, axis1=1, axis2=2))
+    return covariance / (sigma[:, :, None] * sigma[:, None])
+
+
+def _shrunk(sample: NDArray, model: NDArray, n_samples: int) -> NDArray:
+    """The model, moved towards the sample as far as they differ by more than chance (James and Stein)."""
+    bins, misfit = len(sample), np.linalg.solve(model, sample - model)
+    chance = bins * (bins + 1) / (n_samples - 1)
+    weight = min(1 - chance / max(np.sum(misfit * misfit.T), chance), n_samples / (n_samples + bins))
+    return model + weight * (sample - model)
