@@ -113,10 +113,10 @@ class Measuring:
         seen = None if noise.coverage is None else noise.coverage.mask > 0
         maps = repr(noise.pixels), noise.experiment.pixel_window, seen, config.n_splits
         data = _contents(files) if any(files) else config.simulation.seed
-        model = digest(__version__, _contents(tables), maps)
-        if channels and self.work.channels:
-            model = digest(model, _contents(channels), reading, self.work.channels.layout)
-        return {"model": model, "data": digest(data, reading), "reading": digest(reading)}
+        layout = self.work.channels.layout if self.work.channels else None
+        # The conventions also say how the weights and the user's simulations are read.
+        model = digest(__version__, _contents([tables, channels]), reading, maps, layout)
+        return {"model": model, "data": digest(data)}
 
     def _setup(self, _: int) -> Result:
         """What all skies share: the noise, the analytic curves, and the mean field inside the estimators."""

@@ -118,7 +118,7 @@ class Run:
     def _plan(self) -> Plan:
         job, section = self.job, self.config.run
         base = job.setup.key, section.sim_seed
-        kept = job.has_mean_field, section.keep_kappa, job.draws > 0, job.keys["reading"] * job.user.in_files
+        kept = job.has_mean_field, section.keep_kappa, job.draws > 0
         contents = list(self._sky_contents())
         if job.user.exist and len(set(contents)) < len(contents):
             raise InputError("Some of the simulations are the same. Each needs its own sky and noise.")

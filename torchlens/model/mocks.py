@@ -52,12 +52,13 @@ def noise_colour(theory: Theory, data: Data) -> NDArray:
     mocks, empty = Mocks(theory, noise), data.weighted.new_zeros(1, len(noise.components), n_alm(2))
     # Simulated, so that the mask and the pixels couple multipoles just as they do in the data.
     draws = (spectrum(mocks.observed(empty, ("model noise", i), 1.0)[0]) for i in range(MODEL_DRAWS))
-    model = sum(draw.cpu().numpy() for draw in draws) / MODEL_DRAWS
+    model = torch.stack(list(draws)).mean(0).cpu().numpy()
     modes = (2 * ell + 1) * data.sky_fraction * (data.n_splits - 1)
     rows, log_l = [], np.log(np.maximum(ell, 1))
-    for used, measured, expected in zip(noise.used, data.difference_power, model, strict=True):
+    rough = noise.expected_power(np.zeros(1), 1.0)
+    for used, measured, expected, level in zip(noise.used, data.difference_power, model, rough, strict=True):
         # A smooth divisor, since one of a few noisy modes would bias the ratio.
-        smooth = noise.expected_power(np.zeros(1), 1.0)[len(rows), used] / modes[used]
+        smooth = level[used] / modes[used]
         starts = _bands(ell[used], modes[used])
         sums = [np.add.reduceat(values[used] / smooth, starts) for values in (measured, expected)]
         centres = np.add.reduceat((log_l * modes)[used], starts) / np.add.reduceat(modes[used], starts)
