@@ -112,3 +112,23 @@ def test_uneven_depth_is_patches_of_even_depth():
     ]
     local = np.array([forecast.response("qe")[2:] / each[-1].response("qe")[2:] for forecast in each[:2]])
     np.testing.assert_allclose(moments(ivar=ivar), [local.mean(0), (local**2).mean(0)], rtol=1e-3)
+
+
+def test_a_kept_solution_gives_the_same_draw():
+    rec, data, mocks = prepared("s4-p", 80)
+    potential, posterior = rec.iterative(data, False, steps=1).phi_wiener, data.estimators.posterior
+    partners = Partners(posterior, mocks, "map", residual_b_power(posterior))
+    first = Realisation(data, WHOLE[0], potential)
+    expected = first.with_simulations(partners, ("draw",))
+    again = Realisation(data, WHOLE[0], potential, first.filtered)
+    assert torch.equal(again.with_simulations(partners, ("draw",)), expected)
+
+
+@pytest.mark.parametrize("names", [("qe-cross", "map-cross"), ("map-cross", "qe-cross")])
+def test_a_qe_and_its_map_share_one_computation(names):
+    rec, data, _ = prepared("s4-p", 80)
+    shared, options = data.sharing(names), {"subset": (1, 3), "mean_field": rec.quadratic(data).phi / 10}
+    for name, waiting in zip(names, (1, 0), strict=True):
+        found, alone = (rec.estimate(splits, name, steps=1, **options) for splits in (shared, data))
+        assert torch.equal(found.phi, alone.phi) and len(shared.shelves[True][1, 3]) == waiting
+    assert list(shared.shelves) == [True] and not data.shelves and not replace(shared).shelves

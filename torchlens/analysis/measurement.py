@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +26,13 @@ from torchlens.estimators.reconstructor import Prepared
 from torchlens.estimators.split_algebra import Subset, disjoint, mean_spectrum, subsets
 from torchlens.model.cleaned import TwinMocks, extra_noise, measured_extra_noise, with_twins
 from torchlens.model.mocks import Mocks, noise_colour
+from torchlens.model.wiener import Filtered
 from torchlens.sphere import resize, spectrum
+from torchlens.sphere.memory import free_memory
 
 TEMPERATURE_STEPS = 3
+# Of the free memory, for one filtered sky. The seven solutions of four splits then take under a tenth.
+KEPT_SHARE = 0.004
 
 
 def _contents(settings: Any) -> Any:
@@ -131,8 +135,7 @@ class Measuring:
             )
         if "b" in data.noise.components and any("map" in name for name in self.config.estimators):
             result["residual"] = residual_b_power(data.estimators.posterior)
-        options: dict[str, Any] = {"n_splits": data.n_splits, "pixels": self.work.pixels}
-        forecast = Forecast(rec.theory, data.noise.experiment, **self.config.settings, **options)
+        forecast = Forecast.of(data.estimators.posterior, data.n_splits)
         moments = cache(lambda iterative: sky_moments(data.estimators.posterior, iterative))
         given = self.options["mean_field"]
         mean = cache(lambda cross: rec.quadratic(data, cross, mean_field=given))
@@ -170,17 +173,10 @@ class Measuring:
         )
 
     def _rdn0(self, index: int) -> Result:
-        result = {}
-        for name in self.config.estimators:
-            potentials = {}
-            if name.startswith("map"):
-                names = {subset: f"{name}/potential/{subset}" for subset in self._pair(name, index)}
-                stored, engine = self.store.load(self.data, names.values()), self.work.reconstructor.engine
-                potentials = {
-                    subset: engine.tensor(stored[key], complex=True) for subset, key in names.items()
-                }
-            result[f"{name}/rdn0"] = self._draw(name, index, self._observed, potentials)
-        return result
+        return {
+            f"{name}/rdn0": self._draw(name, index, partial(self._realised_data, name))
+            for name in self.config.estimators
+        }
 
     def _n1(self, index: int) -> Result:
         key = ("n1", self.config.run.sim_seed, index)
@@ -189,6 +185,7 @@ class Measuring:
     def _measure(self, data: Prepared, phi: Tensor | None, index: int | None, keep: bool) -> Result:
         """Every estimator's raw spectrum of one sky: the data, or the simulation `index` lensed by phi."""
         rec, result = self.work.reconstructor, dict[str, Any]()
+        data = data.sharing(self.config.estimators)
         for name in self.config.estimators:
             shares, weights = self.shares(name), defaultdict[Subset, float](float)
             for pair, share in shares.items():
@@ -233,7 +230,7 @@ class Measuring:
             delensed[subset] = found.delensed()
             return found
 
-        draw = rdn0_terms(realise, self._pair(name, index), self.partners[name], self._draw_key(index))
+        draw = self._draw(name, index, realise)
         for subset in {subset for pair in shares for subset in pair} - set(delensed):
             realise(subset)
         count = len(data.noise.components)
@@ -243,22 +240,30 @@ class Measuring:
                 filtered[:, row] += share * spectrum(delensed[b], delensed[a][row]).cpu().numpy().T
         return {f"{name}/rdn0": draw, f"{name}/filtered": (filtered + filtered.mT) / 2}
 
-    def _draw(self, name: str, index: int, data: Prepared, potentials: dict[Subset, Tensor]) -> NDArray:
-        pair, key = self._pair(name, index), self._draw_key(index)
-        return rdn0_terms(
-            lambda subset: Realisation(data, subset, potentials.get(subset)), pair, self.partners[name], key
-        )
+    def _realised_data(self, name: str, subset: Subset) -> Realisation:
+        """Every draw filters the same data, so a solution is kept if there is ample room for it."""
+        if (name, subset) in self._solved:
+            return Realisation(self._observed, subset, *self._solved[name, subset])
+        engine, potential = self.work.reconstructor.engine, None
+        if name.startswith("map"):
+            (stored,) = self.store.load(self.data, [f"{name}/potential/{subset}"]).values()
+            potential = engine.tensor(stored, complex=True)
+        found = Realisation(self._observed, subset, potential)
+        if any(found.filtered.steps) and found.filtered.sky.nbytes < KEPT_SHARE * free_memory(engine.device):
+            self._solved[name, subset] = potential, replace(found.filtered, state=None)
+        return found
 
-    def _pair(self, name: str, index: int) -> tuple[Subset, Subset]:
+    def _draw(self, name: str, index: int, realise: Callable[[Subset], Realisation]) -> NDArray:
         """A draw's scatter is that of its simulations, so each takes one pair of subsets, in turn."""
-        pairs = list(self.shares(name))
-        return pairs[index % len(pairs)]
-
-    def _draw_key(self, index: int) -> tuple[str, int, int]:
-        return "rdn0", self.config.run.sim_seed, index
+        pairs, key = list(self.shares(name)), ("rdn0", self.config.run.sim_seed, index)
+        return rdn0_terms(realise, pairs[index % len(pairs)], self.partners[name], key)
 
     def _prefiltered(self, data: Prepared) -> Prepared:
         return data.prefiltered() if any(name.endswith("cross") for name in self.config.estimators) else data
+
+    @cached_property
+    def _solved(self) -> dict[tuple[str, Subset], tuple[Tensor | None, Filtered]]:
+        return {}
 
     @cached_property
     def _observed(self) -> Prepared:

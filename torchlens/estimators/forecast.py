@@ -1,7 +1,7 @@
 """What each estimator would give for an experiment, without maps: response, biases and signal-to-noise."""
 
 from itertools import combinations
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,15 +45,27 @@ class Forecast:
         # The settings, and their checks, are those of the estimators that are forecast.
         rec = Reconstructor(theory, experiment, device="cpu", **settings)
         noise = IsotropicNoise(experiment, rec.engine, pixels or experiment.pixels)
-        self.sky_fraction = noise.sky_fraction if sky_fraction is None else sky_fraction
+        self._describe(Posterior(theory, noise, rec.settings), sky_fraction, n_splits)
+
+    @classmethod
+    def of(cls, posterior: Posterior, n_splits: int) -> Self:
+        """Of estimators that exist already, with which it shares its curves."""
+        forecast = cls.__new__(cls)
+        forecast._describe(posterior, None, n_splits)
+        return forecast
+
+    def _describe(self, posterior: Posterior, sky_fraction: float | None, n_splits: int) -> None:
+        self.sky_fraction = posterior.noise.sky_fraction if sky_fraction is None else sky_fraction
         if not 0 < self.sky_fraction <= 1:
             raise InputError(f"The sky fraction must be above 0 and at most 1, not {sky_fraction!r}.")
         if not isinstance(n_splits, int | np.integer) or not 1 <= n_splits <= MAX_SPLITS:
             raise InputError(f"A forecast takes from 1 to {MAX_SPLITS} splits, not {n_splits!r}.")
-        self.experiment, self.n_splits, self.lmax_phi = experiment, n_splits, rec.settings.lmax_phi
-        self.theory, self.signal = theory, theory.phi[: self.lmax_phi + 1]
-        self._posterior = Posterior(theory, noise, rec.settings)
-        self._maps: dict[tuple[bool, bool], Quadratic] = {}
+        self.experiment, self.n_splits, self.lmax_phi = (
+            posterior.noise.experiment,
+            n_splits,
+            posterior.lmax_phi,
+        )
+        self.theory, self.signal, self._posterior = posterior.theory, posterior.prior, posterior
         self._n1: dict[tuple[Quadratic, bool], NDArray] = {}
 
     def response(self, name: str, curl: bool = False) -> NDArray:
@@ -124,10 +136,7 @@ class Forecast:
         if _name(name).startswith("qe"):
             return posterior.qe
         posterior.settings.require_map()
-        cross, joint = key = _is_cross(name), curl or posterior.settings.curl
-        if key not in self._maps:
-            self._maps[key] = posterior.delensing(joint).steps(cross)[-1]
-        return self._maps[key]
+        return posterior.delensing(curl or posterior.settings.curl).steps(_is_cross(name))[-1]
 
 
 def _name(name: str) -> str:

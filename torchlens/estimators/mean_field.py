@@ -59,7 +59,7 @@ class Estimators:
             )
         else:
             return raw, None
-        return raw.sub_(mean), mean
+        return raw - mean, mean
 
     def maximum(
         self, legs: Legs, recipe: Recipe, mean_field: bool | Tensor

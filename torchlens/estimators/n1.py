@@ -9,9 +9,11 @@ a symmetric w, which at best is `F(a) f(a, b) F(b) / 2`. For `a + b = a' + b' = 
 Each term of that is a convolution, which is done by FFT on a lattice.
 """
 
-from itertools import product
+from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy import fft
 from scipy.interpolate import CubicSpline
@@ -20,14 +22,17 @@ from torchlens.estimators.response import Quadratic, reciprocal
 
 STEPS = 80  # of the lattice, from l = 0 to lmax
 MULTIPOLES = 40  # at which N1 is computed
+THREADS = 8  # at most, since each holds up to 0.1 GiB
 
 
 def n1(estimator: Quadratic, curl: bool = False) -> NDArray:
     """The normalised N1 at each L, interpolated as a share of 1 / R_L."""
     big_l, lattice = np.arange(estimator.lmax_phi + 1), Lattice(estimator)
     nodes = np.unique(np.rint(2 + (estimator.lmax_phi - 2) * np.linspace(0, 1, MULTIPOLES) ** 1.5))
-    bias, response = np.transpose([lattice.integrals(node + 0.5, curl) for node in nodes])
-    return CubicSpline(nodes, bias * reciprocal(response))(big_l) * reciprocal(estimator.response[int(curl)])
+    normalisation = reciprocal(estimator.response[int(curl)])
+    with ThreadPoolExecutor(min(torch.get_num_threads(), THREADS)) as pool:
+        bias, response = np.transpose(list(pool.map(lambda node: lattice.integrals(node + 0.5, curl), nodes)))
+    return CubicSpline(nodes, bias * reciprocal(response))(big_l) * normalisation
 
 
 class Lattice:
@@ -52,46 +57,61 @@ class Lattice:
         """`R^2 N1` and R."""
         y = (np.arange(-self._steps, self._steps) + 0.5) * self._spacing
         x = y[np.abs(y) < self._edge - wavenumber / 2 + self._spacing]
-        modes = np.array(np.meshgrid(x + wavenumber / 2, y, indexing="ij"))
-        v = modes[:, None, None] * self._stokes(self._estimator.weights, modes)
+        modes = Modes(np.array(np.meshgrid(x + wavenumber / 2, y, indexing="ij")), self._edge)
+        v = modes.vectors[:, None, None] * modes.stokes(modes.at(self._estimator.weights))
         coupling, w = wavenumber * (v + _partner(v))[int(curl)], self._weights(modes, wavenumber, curl)
         left, right = _times(v, w), _times(w, _partner(v))
         of_w, of_left, of_right = map(self._transform, (w, left, right))
         total = 0.0
-        for i, j in product(range(2), repeat=2):
-            of_both = self._transform(_times(left[i], _partner(v[j])))
-            total += np.vdot(of_left[i], self._kernel[i, j] * of_right[j]).real
-            total -= np.vdot(of_w, self._kernel[i, j] * of_both).real
+        for pairs in ([(0, 0)], [(1, 1)], [(0, 1), (1, 0)]):  # the kernel is symmetric
+            kernel, both = self._kernel[pairs[0]], [_times(left[i], _partner(v[j])) for i, j in pairs]
+            total += sum(np.vdot(of_left[i], kernel * of_right[j]).real for i, j in pairs)
+            total -= np.vdot(of_w, kernel * self._transform(reduce(np.add, both))).real
         cell = (self._spacing / (2 * np.pi)) ** 2
         return 4 * cell**2 * total, cell * np.vdot(w, coupling)
 
-    def _weights(self, modes: NDArray, wavenumber: float, curl: bool) -> NDArray:
-        estimator, length = self._estimator, np.hypot(*modes)
+    def _weights(self, modes: "Modes", wavenumber: float, curl: bool) -> NDArray:
+        estimator, length = self._estimator, modes.length
         shares = estimator.mixture[: 1 if curl else None, int(wavenumber)]
         inside, total = (length > 2) & (length < self._edge), np.zeros(())
-        filters = [inside * self._stokes(filter, modes) for filter in estimator.filters]
+        filters = [inside * modes.at(filter) for filter in estimator.filters]
         for share, form in zip(shares, estimator.forms, strict=False):
             for term in form:
-                legs = self._stokes(term.left, modes), self._stokes(term.right, modes)
-                left, right = map(_times, legs, filters)
-                slope = wavenumber * modes[int(curl)] if term.gradient else 1
+                legs = modes.at(term.left), modes.at(term.right)
+                left, right = map(modes.stokes, map(_times, legs, filters))
+                slope = wavenumber * modes.vectors[int(curl)] if term.gradient else 1
                 total = total + share * _times(left.swapaxes(0, 1), _partner(slope * right))
         return (total + _partner(total).swapaxes(0, 1)) / 2
 
     def _transform(self, values: NDArray) -> NDArray:
-        return fft.fft(fft.rfft(values, self._size), self._size, axis=-2)
+        out = np.zeros((*values.shape[:-2], self._size, self._size // 2 + 1), complex)
+        np.fft.rfft(values, self._size, out=out[..., : values.shape[-2], :])
+        return fft.fft(out, axis=-2, overwrite_x=True)
 
-    def _stokes(self, matrix: NDArray, modes: NDArray) -> NDArray:
-        """A matrix in T, E, B at each l, as one in I, Q, U at each mode: `(c, c, x, y)`."""
-        c, ell = matrix.shape[-1], np.hypot(*modes) - 0.5
-        rows, known = matrix[2:].reshape(-1, c * c).T, np.arange(2, len(matrix))
-        values = np.reshape([np.interp(ell, known, row) for row in rows], (c, c, *ell.shape))
-        if c == 1:
-            return values
-        angle, rotation = 2 * np.arctan2(modes[1], modes[0]), np.zeros_like(values)
-        rotation[0, 0] = 1
-        rotation[-2:, -2:] = [[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]
-        return _times(_times(rotation, values), rotation.swapaxes(0, 1))
+
+class Modes:
+    """Wave vectors `(2, x, y)`, at which curves of `size` multipoles are wanted."""
+
+    def __init__(self, vectors: NDArray, size: int) -> None:
+        self.vectors, self.length = vectors, np.sqrt((vectors**2).sum(0))
+        ell = np.clip(self.length - 0.5, 2, size - 1)
+        self._below = ell.astype(int)
+        self._beyond = ell - self._below
+        x, y = vectors / self.length
+        self._cos, self._sin = x * x - y * y, 2 * x * y
+
+    def at(self, matrix: NDArray) -> NDArray:
+        """A matrix at each l, as one at each mode: `(c, c, x, y)`."""
+        curves = matrix.transpose(1, 2, 0)
+        slopes = np.diff(curves, append=0.0).take(self._below, 2)
+        return curves.take(self._below, 2) + self._beyond * slopes
+
+    def stokes(self, values: NDArray) -> NDArray:
+        """Turn such a matrix from T, E, B to I, Q, U, in place."""
+        for rows in (values, values.swapaxes(0, 1)) if len(values) > 1 else ():
+            e, b = rows[-2:]
+            rows[-2], rows[-1] = self._cos * e - self._sin * b, self._sin * e + self._cos * b
+        return values
 
 
 def _partner(values: NDArray) -> NDArray:

@@ -50,7 +50,7 @@ class Posterior:
         self.prior = theory.phi[: self.lmax_phi + 1]
         self.priors = np.array([self.prior, settings.curl_prior])
         self._modes = (2.0 * np.arange(self.lmax_phi + 1) + 1) * (self.prior > 0)
-        self._weights: dict[bool, NDArray] = {}
+        self._delensings: dict[bool, Delensing] = {}
         self._filters: dict[tuple[Noise, str], WienerFilter] = {}
 
     @cached_property
@@ -104,13 +104,15 @@ class Posterior:
 
     def wiener_weights(self, curl: bool) -> NDArray:
         """W_L, the fiducial response of the maximum to the true potential (Eq. 6) and any curl."""
-        if curl not in self._weights:
-            delensing = self.delensing(curl)
-            self._weights[curl] = delensing.weight(delensing.steps(cross=False)[-1])
-        return self._weights[curl]
+        delensing = self.delensing(curl)
+        return delensing.weight(delensing.steps(cross=False)[-1])
 
-    def delensing(self, curl: bool, depth: NDArray | float = 1.0) -> Delensing:
-        """The analytic QE and MAP, with `depth` times the inverse noise power."""
+    def delensing(self, curl: bool, depth: NDArray | float | None = None) -> Delensing:
+        """The analytic QE and MAP: those that all callers share, or for `depth` times the inverse noise."""
+        if depth is None:
+            if curl not in self._delensings:
+                self._delensings[curl] = self.delensing(curl, 1.0)
+            return self._delensings[curl]
         noise, cleaned = self.noise, self.cleaned_noise
         reach = max(noise.experiment.lmax_sky, self.settings.lmax_unlensed)
         return Delensing(
@@ -157,8 +159,13 @@ class Posterior:
         return self._bilinear("unlensed", self.lensing(self.map_filter, phi, oversampling), [term])
 
     def quadratic(self, legs: Legs, error: float) -> Tensor:
+        if legs.shelf:
+            return legs.shelf.pop()
         form = self.undeflected()
-        return form.gradient(form.filter(legs.data, error) if legs.filtered is None else legs.filtered())
+        raw = form.gradient(form.filter(legs.data, error) if legs.filtered is None else legs.filtered())
+        if legs.shelf is not None:
+            legs.shelf.append(raw)
+        return raw
 
     def gradient(self, legs: Legs, phi: Tensor | None, error: float) -> Tensor:
         form = self.deflected(phi)

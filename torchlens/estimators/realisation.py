@@ -68,19 +68,26 @@ class Partners:
 
 
 class Realisation:
-    """One sky's co-add of some splits, filtered at a fixed deflection: its own MAP, or none for the QE."""
+    """One sky's co-add of some splits, filtered at a fixed deflection: its own MAP, or none for the QE.
 
-    def __init__(self, data: Prepared, subset: Subset, potential: Tensor | None) -> None:
+    `filtered` is that of an earlier one with the same arguments, and spares the solve.
+    """
+
+    def __init__(
+        self, data: Prepared, subset: Subset, potential: Tensor | None, filtered: Filtered | None = None
+    ) -> None:
         posterior = data.estimators.posterior
-        chosen = legs(data.weighted, data.weights, subset, False, data.filtered)
         if potential is None:
             self.form, self.error, self.response = posterior.undeflected(), QE_ERROR, posterior.qe_response
         else:
             self.form, self.error = posterior.deflected(potential, COARSE_GRID), MAP_ERROR
             weights = posterior.wiener_weights(curl=potential.ndim == 2)
             self.response = weights * reciprocal(posterior.priors[: len(weights)] * (1 - weights))
-        known = chosen.filtered if potential is None else None
-        self.filtered = self.form.filter(chosen.data, self.error) if known is None else known()
+        if filtered is None:
+            chosen = legs(data.weighted, data.weights, subset, False, data.filtered)
+            known = chosen.filtered if potential is None else None
+            filtered = self.form.filter(chosen.data, self.error) if known is None else known()
+        self.filtered = filtered
 
     def delensed(self) -> Tensor:
         """The inverse-variance-filtered sky in the unlensed frame, whose spectra set the Gaussian bias."""

@@ -1,6 +1,6 @@
 """The public face of the estimators."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
@@ -20,7 +20,7 @@ from torchlens.estimators.posterior import CONVERGED, Posterior
 from torchlens.estimators.recipe import Recipe
 from torchlens.estimators.response import reciprocal
 from torchlens.estimators.settings import CURL_PRIOR, Settings, checked_curl_prior, checked_variant, whole
-from torchlens.estimators.split_algebra import Legs, checked_subset, legs, subsets
+from torchlens.estimators.split_algebra import Legs, Subset, checked_subset, legs, subsets
 from torchlens.model.apodisation import require_apodised
 from torchlens.model.beams import on_common_beam
 from torchlens.model.cleaned import checked_cleaned, described, extra_noise, with_twins
@@ -41,6 +41,8 @@ class Prepared(Data):
 
     estimators: Estimators = field(repr=False)
     filtered: Filtered | None = field(default=None, repr=False)
+    # By `cross` and subset. Not an argument, so that `replace` never carries them to other data.
+    shelves: dict[bool, dict[Subset, list[Tensor]]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def twins(self) -> Data | None:
@@ -56,6 +58,14 @@ class Prepared(Data):
             return self
         filtered = self.estimators.posterior.undeflected().filter(self.weighted, QE_ERROR)
         return replace(self, filtered=replace(filtered, state=None))
+
+    def sharing(self, estimators: Collection[str]) -> "Prepared":
+        """For making all these estimates: a QE and the MAP that starts from it then compute it once."""
+        other = replace(self)
+        for cross, suffix in ((False, ""), (True, "-cross")):
+            if f"qe{suffix}" in estimators and f"map{suffix}" in estimators:
+                other.shelves[cross] = {}
+        return other
 
 
 Splits = Prepared | ArrayLike | Tensor
@@ -326,7 +336,10 @@ class Reconstructor:
         indices = checked_subset(subset, data.n_splits)
         count = len(indices) if cross else 1
         self._require_memory(estimate_memory(self.engine, self.experiment, self.settings, count, grid))
-        return legs(data.weighted, data.weights, indices, cross, data.filtered)
+        chosen = legs(data.weighted, data.weights, indices, cross, data.filtered)
+        if cross in data.shelves:
+            chosen.shelf = data.shelves[cross].setdefault(indices, [])
+        return chosen
 
     def _delens(
         self,

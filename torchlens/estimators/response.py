@@ -186,6 +186,7 @@ class Delensing:
         lensed, phi = theory.matrix("lensed", components, lmax), theory.phi[: max(lmax_sky, lmax_phi) + 1]
         self.start = Quadratic(components, inverse_noise, lensed, lensed, phi, lmax_phi, **options)
         self._priors = self.start.potential[None]
+        self._steps: dict[bool, tuple[Quadratic, ...]] = {}
         if curl is not None:
             self._priors = np.vstack([self._priors, np.pad(curl, (0, self._priors.size - curl.size))])
 
@@ -194,15 +195,17 @@ class Delensing:
         start = self.start
         return PartialLensing(self._unlensed, self._priors.sum(0), start.components, len(start.spectra) - 1)
 
-    def steps(self, cross: bool) -> list[Quadratic]:
+    def steps(self, cross: bool) -> tuple[Quadratic, ...]:
         """The QE, and then each iteration."""
-        start = self.start
-        steps = [start]
-        for _ in range(DELENSING_ITERATIONS):
-            left = self.left(steps[-1], cross)
-            spectra = spectra_matrix(self._lens(*left), start.components, len(start.spectra) - 1)
-            steps.append(replace(start, spectra=spectra, weights=spectra, potential=left[0]))
-        return steps
+        if cross not in self._steps:
+            start = self.start
+            steps = [start]
+            for _ in range(DELENSING_ITERATIONS):
+                left = self.left(steps[-1], cross)
+                spectra = spectra_matrix(self._lens(*left), start.components, len(start.spectra) - 1)
+                steps.append(replace(start, spectra=spectra, weights=spectra, potential=left[0]))
+            self._steps[cross] = tuple(steps)
+        return self._steps[cross]
 
     def weight(self, step: Quadratic) -> NDArray:
         """W_L of the potential and any curl. Every step weighs its gradient by the QE's gain."""

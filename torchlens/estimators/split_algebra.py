@@ -26,6 +26,7 @@ class Legs:
     data: Tensor  # a batch of N^-1 d
     noise: float  # the noise power that does not cancel in that sum, in units of the co-add's
     filtered: Callable[[], Filtered] | None = None  # gives them as the QE filters them, with no solve
+    shelf: list[Tensor] | None = None  # where their raw QE waits between its two uses
 
 
 def legs(
