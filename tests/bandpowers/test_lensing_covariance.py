@@ -30,7 +30,8 @@ def test_the_default_reports_the_amplitudes_true_scatter(neighbours, far):
         reported.append(1 / weights.sum())
     assert DEFAULT != "none"
     assert np.mean(actual) < 1.15 * ideal  # the raw matrix gives 2
-    assert np.mean(reported) == pytest.approx(np.mean(actual), rel=0.15)
+    # Smooth modes may only add variance, so where there are none the error is a little too wide.
+    assert 0.97 < np.sqrt(np.mean(reported) / np.mean(actual)) < 1.1
 
 
 def test_mismatched_bins_are_refused():

@@ -47,7 +47,10 @@ def condition_lensing(
         return scale * definite(smooth_bands(raw / scale, centres, REACH))
     sigma = np.sqrt(gaussian * _smooth_factor(raw.diagonal() / gaussian, n_samples))
     scale = np.outer(sigma, sigma)
-    return scale * _shrunk(raw / scale, _smooth_model(raw / scale, centres), n_samples)
+    terms = min(TERMS, len(raw) // 3)
+    # Each mode taken from the sample adds 1 / n to a fit's variance (Dodelson and Schneider 2013).
+    model = (1 + terms / n_samples) * _smooth_model(raw / scale, centres, terms)
+    return scale * _shrunk(raw / scale, model, n_samples)
 
 
 def _smooth_factor(ratios: NDArray, n_samples: int) -> NDArray:
@@ -57,13 +60,12 @@ def _smooth_factor(ratios: NDArray, n_samples: int) -> NDArray:
     return np.maximum(np.exp(smooth), ratios * np.exp(-CHANCE * np.sqrt(2 / (n_samples - 1))))
 
 
-def _smooth_model(sample: NDArray, centres: NDArray) -> NDArray:
-    """The likeliest of a mask's short-range correlations, plus those that are smooth across all bins.
+def _smooth_model(sample: NDArray, centres: NDArray, terms: int) -> NDArray:
+    """The likeliest of a mask's short-range correlations, plus `terms` smooth modes across all bins.
 
     The latter come from the scatter of N0 and of the normalisation from sky to sky.
     """
     bins = len(sample)
-    terms = min(TERMS, bins // 3)
     roots = np.linalg.cholesky(_couplings(centres))
     inverses = np.linalg.inv(roots)
     white = inverses @ sample @ inverses.mT
