@@ -1,6 +1,7 @@
 """Time every transform and estimator on every engine present, beside ducc0 and lenspyx.
 
     python scripts/benchmark.py --shrink 4
+    python scripts/benchmark.py --only large sky      the largest transforms and a whole sky, for a card
 
 Errors are against the ducc engine in double precision: relative rms for transforms, and for estimators
 the worst band's distance in posterior standard deviations, at equal numbers of steps.
@@ -9,6 +10,7 @@ the worst band's distance in posterior standard deviations, at equal numbers of 
 import argparse
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 
 import ducc0
 import numpy as np
@@ -19,6 +21,8 @@ import torchlens as tl
 from torchlens import sphere
 from torchlens.model.random import white_alm
 from torchlens.sphere.engines.ducc import geometry
+
+COLUMNS = "Points", "lmax", "Spin", "Code", "Batch", "Synthesis, s", "Adjoint, s", "Errors", "Peak GiB"
 
 
 def engines(precision):
@@ -59,57 +63,101 @@ def lenspyx_call(grid, deflection, spin):
     return lambda alm: np.reshape(lens.gclm2lenmap(alm, None, spin, False), (-1, grid.npix))
 
 
+def deflection_alm(theory, lmax):
+    """Of the displacement, `sqrt(L (L + 1)) phi`."""
+    phi, exact = theory.phi[: lmax + 1], sphere.get_engine("cpu", "ducc", "double")
+    ell = np.arange(phi.size)
+    return sphere.almxfl(white_alm(("phi",), 1, lmax, exact)[0, 0], np.sqrt(ell * (ell + 1) * phi))
+
+
+def compare(name, grid, lmax, deflection, spins, batches, chosen):
+    """Rows for one transform: on each of the `chosen` engines, and by ducc0 and lenspyx."""
+    exact, displacement = sphere.get_engine("cpu", "ducc", "double"), None
+    if deflection is not None:
+        displacement = exact.rings(grid, lmax).synthesis(torch.stack([deflection, 0 * deflection]), 1)
+
+    def made(engine):
+        if displacement is None:
+            return engine.rings(grid, lmax)
+        return engine.displaced(grid, lmax, engine.tensor(displacement))
+
+    reference = made(exact)
+    for spin in spins:
+        alm = white_alm(("sky",), 2 if spin else 1, lmax, exact)[0]
+        maps = reference.synthesis(alm, spin)
+        back, case = reference.adjoint(maps, spin), (name, lmax, spin)
+        for engine, count in product(chosen, batches):
+            try:
+                transform, repeats = made(engine), 4 if engine.device.type == "cuda" else 2
+                batch = [
+                    engine.tensor(x, x.is_complex()).expand(count, -1, -1).contiguous() for x in (alm, maps)
+                ]
+                there = measured(partial(transform.synthesis, batch[0], spin), engine.device, repeats)
+                errors = [relative_error(there[0][-1], maps)]
+                here = measured(partial(transform.adjoint, batch[1], spin), engine.device, repeats)
+                errors.append(relative_error(here[0][-1], back))
+                times = there[1] / count, here[1] / count
+                row(*case, engine.name, count, *times, errors, max(there[2], here[2]))
+                del transform, batch, there, here
+            except tl.TorchlensError:
+                row(*case, engine.name, count, "refused", "refused", "", "")
+        single = alm.numpy().astype(np.complex64), maps.numpy().astype(np.float32)
+        synthesis, adjoint = ducc_calls(grid, lmax, spin, displacement)
+        there, here = (
+            measured(partial(synthesis, alm=single[0]), repeats=2),
+            measured(partial(adjoint, map=single[1]), repeats=2),
+        )
+        comparable = displacement is None or spin == 0
+        errors = [relative_error(there[0], maps), relative_error(here[0], back)] if comparable else ""
+        row(*case, "ducc0", 1, there[1], here[1], errors, max(there[2], here[2]))
+        if displacement is not None and find_spec("lenspyx"):
+            there = measured(partial(lenspyx_call(grid, deflection, spin), single[0]), repeats=2)
+            row(*case, "lenspyx", 1, there[1], "", relative_error(there[0], maps), there[2])
+        del there, here
+
+
 def transforms(theory, experiment, args):
-    exact, lmax = sphere.get_engine("cpu", "ducc", "double"), experiment.lmax_unlensed
-    ell = np.arange(lmax + 1.0)
-    deflection = sphere.almxfl(
-        white_alm(("phi",), 1, lmax, exact)[0, 0], np.sqrt(ell * (ell + 1) * theory.phi[: lmax + 1])
-    )
+    lmax = experiment.lmax_unlensed
     gauss, healpix = sphere.Grid.gauss_legendre(lmax), sphere.Grid.healpix(2 ** round(np.log2(lmax / 2)))
-    moved = exact.rings(gauss, lmax).synthesis(torch.stack([deflection, 0 * deflection]), 1)
-    header(f"Transform, lmax {lmax}", "Spin", "Code", "Synthesis, s", "Adjoint, s", "Errors", "Peak GiB")
-    cases = (("Gauss-Legendre", gauss, None), ("HEALPix", healpix, None), ("Deflected", gauss, moved))
-    for name, grid, displacement in cases:
+    options = args.spins, [args.batch], engines(args.precision)
+    header(*COLUMNS)
+    compare("Gauss-Legendre", gauss, lmax, None, *options)
+    compare("HEALPix", healpix, lmax, None, *options)
+    compare("Deflected", gauss, lmax, deflection_alm(theory, lmax), *options)
 
-        def made(engine, grid=grid, displacement=displacement):
-            if displacement is None:
-                return engine.rings(grid, lmax)
-            return engine.displaced(grid, lmax, engine.tensor(displacement))
 
-        reference = made(exact)
-        for spin in args.spins:
-            alm = white_alm(("sky",), 2 if spin else 1, lmax, exact)[0]
-            maps = reference.synthesis(alm, spin)
-            back = reference.adjoint(maps, spin)
-            for engine in engines(args.precision):
-                try:
-                    transform = made(engine)
-                    batch = [
-                        engine.tensor(x, x.is_complex()).expand(args.batch, -1, -1).contiguous()
-                        for x in (alm, maps)
-                    ]
-                    there = measured(partial(transform.synthesis, batch[0], spin), engine.device, 2)
-                    errors = [relative_error(there[0][0], maps)]
-                    here = measured(partial(transform.adjoint, batch[1], spin), engine.device, 2)
-                    errors.append(relative_error(here[0][0], back))
-                    times = there[1] / args.batch, here[1] / args.batch
-                    row(name, spin, engine.name, *times, errors, max(there[2], here[2]))
-                    del transform, batch, there, here
-                except tl.TorchlensError:
-                    row(name, spin, engine.name, "refused", "refused", "", "")
-            single = alm.numpy().astype(np.complex64), maps.numpy().astype(np.float32)
-            synthesis, adjoint = ducc_calls(grid, lmax, spin, displacement)
-            there, here = (
-                measured(partial(synthesis, alm=single[0]), repeats=2),
-                measured(partial(adjoint, map=single[1]), repeats=2),
-            )
-            comparable = displacement is None or spin == 0
-            errors = [relative_error(there[0], maps), relative_error(here[0], back)] if comparable else ""
-            row(name, spin, "ducc0", there[1], here[1], errors, max(there[2], here[2]))
-            if displacement is not None and find_spec("lenspyx"):
-                there = measured(partial(lenspyx_call(grid, deflection, spin), single[0]), repeats=2)
-                row(name, spin, "lenspyx", there[1], "", relative_error(there[0], maps), there[2])
-            del there, here
+def large(theory, experiment, args):
+    """The two transforms for which other GPU codes have published times."""
+    chosen, lmax = [sphere.get_engine(None, args.engine, args.precision)], 5104 // args.shrink - 1
+    grid, nside = sphere.Grid.gauss_legendre(lmax), 2048 // args.shrink
+    header(*COLUMNS)
+    compare(f"{grid.npix / 1e6:.3g} M deflected", grid, lmax, deflection_alm(theory, lmax), [0], [1], chosen)
+    compare(f"HEALPix {nside}", sphere.Grid.healpix(nside), 3 * nside - 1, None, [2], [1, 8], chosen)
+
+
+def whole_sky(rec, data, **options):
+    """The co-add's MAP and that of every pair."""
+    return rec.iterative(data, False, **options), rec.pairs(data, **options)
+
+
+def sky(theory, experiment, args):
+    backend = {"engine": args.engine, "precision": args.precision}
+    rec, splits = (
+        tl.Reconstructor(theory, experiment, **backend),
+        tl.simulate(theory, experiment, **backend).splits,
+    )
+    header(f"Co-add and six pair MAPs, {args.preset}, lmax {experiment.lmax}", "Seconds", "Steps", "Peak GiB")
+    for name in ("The first sky, with all set-up", "A later sky"):
+        (coadd, pairs), seconds, peak = measured(
+            lambda: whole_sky(rec, rec.prepare(splits)), rec.engine.device
+        )
+        row(name, seconds, [len(found.history) for found in (coadd, *pairs.estimates.values())], peak)
+    if not args.no_errors:
+        header("MAP", "Distances from the maximum")
+        data = rec.prepare(splits)
+        for name, found, subset in (("Co-add", coadd, None), ("Pair", pairs.estimates[0, 1], (0, 1))):
+            maximum = rec.iterative(data, bool(subset), subset=subset, tolerance=0.02).phi_wiener
+            row(name, distances(found.phi_wiener, maximum, data.estimators.posterior.curvature, args.shrink))
 
 
 def estimators(theory, experiment, args):
@@ -144,20 +192,21 @@ def estimators(theory, experiment, args):
 
 
 def main():
+    parts = {part.__name__: part for part in (transforms, estimators, large, sky)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--preset", default="s4-p")
     parser.add_argument("--shrink", type=int, default=1)
     parser.add_argument("--precision", default="single")
     parser.add_argument("--spins", type=int, nargs="+", default=[0, 1, 2, 3])
     parser.add_argument("--batch", type=int, default=1, help="maps in one call; times are for each")
-    parser.add_argument("--only", choices=["transforms", "estimators"])
+    parser.add_argument("--only", nargs="+", choices=parts, default=["transforms", "estimators"])
+    parser.add_argument("--engine", help="for `large` and `sky`, in place of the default")
     parser.add_argument("--no-errors", action="store_true", help="skip the estimators' slow reference")
     args = parser.parse_args()
     theory, experiment = tl.Theory.planck2018(), tl.Experiment.preset(args.preset)
     print(hardware())
-    for part in (transforms, estimators):
-        if args.only in (None, part.__name__):
-            part(theory.shrunk(args.shrink), experiment.shrunk(args.shrink), args)
+    for name in args.only:
+        parts[name](theory.shrunk(args.shrink), experiment.shrunk(args.shrink), args)
 
 
 if __name__ == "__main__":

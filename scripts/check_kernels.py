@@ -105,8 +105,12 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--lmax", type=int, default=4500)
     options = parser.parse_args()
+    wrong = 0
     for line in reports[options.report](options):
         print(json.dumps(line), flush=True)
+        wrong += any(not line.get(name, 0) < limit for name, limit in engine_module.TOLERANCE.items())
+    if wrong:
+        raise SystemExit(f"{wrong} cases are less accurate than {engine_module.TOLERANCE}.")
 
 
 if __name__ == "__main__":
