@@ -5,7 +5,9 @@ import torch
 
 import torchlens as tl
 from skies import cap, car
+from test_other_device import card  # noqa: F401
 from torchlens.bandpowers.survey import Survey, exact_covariance, taper
+from torchlens.sphere import engines
 
 bp = tl.bandpowers
 LMAX, EDGES = 24, [4, 10, 16, 22]
@@ -70,3 +72,19 @@ def test_the_fast_survey_has_the_full_patchs_mean_and_the_exact_covariance():
     assert within_errors(raw.reshape(50, -1), truth.ravel(), 5)
     residuals = np.array([s["band_powers"][0] - patch.couple(lensed) for s in surveys]).reshape(50, -1)
     assert within_errors(np.sum(bp.Covariance(truth).whiten(residuals) ** 2, axis=1), 18)
+
+
+def test_a_card_gives_the_cpus_results(card, monkeypatch):  # noqa: F811
+    make = engines._engine  # the stand-in cannot run Triton
+    monkeypatch.setattr(engines, "_engine", lambda name, *rest: make("harmonics", *rest))
+    lensed, maps = tl.Theory.planck2018().lensed, np.random.default_rng(0).standard_normal((4, 3, 768))
+    results = []
+    for device in ("cuda", "cpu"):
+        sky = bp.MaskedSky(cap(tl.Healpix(8), 0.6), EDGES, device=device)
+        patch = bp.FlatPatch(np.ones((24, 32)), 300, EDGES, device=device)
+        found = [sky.cross(maps), sky.power(maps), patch.cross(maps.reshape(4, 3, 24, 32))]
+        assert {powers.device.type for powers in found} == {device}
+        survey = Survey(lensed, [300, 400], device).run([0], [(4, 10.0)], 3)
+        results.append([*(powers.numpy(force=True) for powers in found), sky.couple(CL), *survey.values()])
+    for found, expected in zip(*results, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-3 * np.abs(expected).max())

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -162,8 +162,9 @@ class Study:
         return found | {name: found[name][..., rows, columns].astype(np.float32) for name in MATRICES}
 
     def _fits(self, index: int) -> Result:
-        measurements, conditioned, found = self.measurements(index), {}, {}
-        negative, theta = [], []
+        measurements, negative, theta = self.measurements(index), [], []
+        conditioned: dict[Variant, list[Covariance]] = {}
+        found: dict[str, Any] = {}
         for variant, (truth, model) in zip(self.settings.variants, self.truths, strict=True):
             measured, key = measurements[variant[:2]], variant._replace(spectra=ALL)
             if variant.width != 50:

@@ -170,7 +170,7 @@ class _Sky:
         weights = weights / weights.sum(1, keepdims=True)
         self.centres, factor = weights @ ell, form_factor(ell, "Dl")
         curves = {key.lower(): real_array(cl, f"The noise {key}", 1)[: len(ell)] for key, cl in noise.items()}
-        curves["te"] = 0.0 * ell
+        curves["te"] = np.zeros(len(ell))
         for name in (2 * field.lower() for field in labels.fields):
             if len(curves.get(name, ())) < len(ell) or curves[name][int(edges[0]) :].min() <= 0:
                 raise InputError(f"The noise needs {name}, positive in all bins and from l = 0 to {ell[-1]}.")
@@ -207,8 +207,10 @@ class _Sky:
             random.chisquare(np.maximum(left, 1), (draws, bins, size))
         )
         triangle *= ((left > 0) / np.sqrt(self.modes[:, None]))[:, None]
-        roots = np.stack([self.roots[0], *[self.roots[1]] * n_splits], 1)
-        roots, unit, mixing = (torch.as_tensor(x, device=self.device) for x in (roots, triangle, self.mixing))
+        stacked = np.stack([self.roots[0], *[self.roots[1]] * n_splits], 1)
+        roots, unit, mixing = (
+            torch.as_tensor(x, device=self.device) for x in (stacked, triangle, self.mixing)
+        )
         maps = torch.einsum("bnfg,dbngk->fdbnk", roots, unit.unflatten(2, (-1, fields)))
         products = torch.stack([maps[a] @ maps[b].mT for a, b in self.labels.pairs], 1)
         return products.permute(0, 3, 4, 1, 2) @ mixing

@@ -47,7 +47,7 @@ class ThetaModel:
                 f"The likelihood has no peak within {THETA_RANGE} of theta_MC = {self.centre}."
             )
         lowest, curvature = (polynomial.polyval(best, polynomial.polyder(chi2, order)) for order in (0, 2))
-        variance = 2 * THETA_RANGE**2 / (curvature * likelihood.slope(lowest))
+        variance = 2 * THETA_RANGE**2 / (curvature * likelihood.slope(float(lowest)))
         return Fit(np.array([self.centre + THETA_RANGE * best]), np.array([[variance]]), float(lowest))
 
 
