@@ -145,7 +145,7 @@ class Census(ExitStack):
 
         self.enter_context(patch.object(owner, name, counted))
 
-    def _transform(self, call, transform, values, *arguments, curl=True):
+    def _transform(self, call, transform, values, *arguments, curl=True, plus=None):
         spin = arguments[-1] if len(arguments) > (call == "gradient") else 0
         batch, curl = (
             values.shape[:-2].numel(),

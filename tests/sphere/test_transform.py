@@ -7,7 +7,7 @@ import torch
 
 from sphere.exact import AWKWARD, error, field, planes, random_alm, random_maps, travel
 from torchlens.errors import InputError, ResourceError
-from torchlens.sphere import Grid, almxfl, deflection, get_engine, rings
+from torchlens.sphere import Grid, almxfl, deflection, get_engine, n_alm, rings
 
 REFERENCE = {"engine": "ducc", "precision": "double"}
 LMAX = 7
@@ -124,3 +124,16 @@ def test_bad_input_is_named(call, message):
 def test_missing_device_is_named(device):
     with pytest.raises(ResourceError, match="This machine has: cpu"):
         rings(AWKWARD, LMAX, device=device)
+
+
+@pytest.mark.parametrize("precision", ["single", "double"])
+def test_a_gradient_adds_to_an_earlier_one(precision):
+    grid, random = Grid.gauss_legendre(7), torch.Generator().manual_seed(0)
+    alm = torch.randn(2, 2, n_alm(7), generator=random, dtype=torch.complex64)
+    maps = torch.randn(2, 2, grid.npix, generator=random)
+    moved = get_engine("cpu", "ducc", precision).displaced(grid, 7, maps[0] / 10)
+    total = moved.gradient(alm[0], maps[0], 2)
+    moved.gradient(alm[1], maps[1], 2, plus=total)
+    torch.testing.assert_close(total, moved.gradient(alm, maps, 2))
+    with pytest.raises(InputError, match="earlier gradient"):
+        moved.gradient(alm, maps, 2, plus=total[:, 1:])

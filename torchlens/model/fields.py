@@ -117,9 +117,8 @@ class Lensing:
                 maps = self.lensed.synthesis(residual[batch, part], spin)
                 if lag is not None and area is not None:
                     maps.addcmul_(self.unlensed.synthesis(lag[batch, part], spin), area, value=-1)
-                force = self.unlensed.gradient(sky[batch, part], maps, spin)
-                total = force if total is None else total.add_(force)
-                del maps, force
+                total = self.unlensed.gradient(sky[batch, part], maps, spin, plus=total)
+                del maps
         assert total is not None
         alm, ell = self.engine.rings(self.grid, lmax).adjoint(total, 1), np.arange(lmax + 1.0)
         return alm.mul_(expand(np.sqrt(ell * (ell + 1)), alm))

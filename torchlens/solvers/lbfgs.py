@@ -63,6 +63,7 @@ def ascend(
     """
     inverse = InverseHessian(dot)
     point, uphill = start, gradient(start)
+    del start
     first = math.sqrt(dot(uphill, uphill))
     while True:
         slope = math.sqrt(dot(uphill, uphill))
@@ -72,9 +73,10 @@ def ascend(
             )
         direction = inverse(uphill)
         step = length * direction
-        yield Step(point + step, direction, slope, length)
+        trial = point + step
+        yield Step(trial, direction, slope, length)
 
-        fall = uphill - gradient(point + step)
+        fall = uphill - gradient(trial)
         curvature = inverse.update(step, fall)
         share = 1.0
         if secant and curvature > 0:

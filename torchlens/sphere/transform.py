@@ -58,17 +58,26 @@ class Transform(ABC):
             alm = self._adjoint_without_curl(flat.detach(), spin)
         return alm.reshape(*batch, n_components(spin), n_alm(self.lmax))
 
-    def gradient(self, alm: ArrayLike | Tensor, maps: ArrayLike | Tensor, spin: int = 0) -> Tensor:
+    def gradient(
+        self, alm: ArrayLike | Tensor, maps: ArrayLike | Tensor, spin: int = 0, *, plus: Tensor | None = None
+    ) -> Tensor:
         """The vector field `sum maps * grad(synthesis(alm))`, summed over components and the batch.
 
         The gradient is the covariant one at the (deflected) points, carried back to the grid like the
-        field itself. The result, `(2, npix)`, has the theta and phi components: a spin-1 map.
+        field itself. The result, `(2, npix)`, has the theta and phi components: a spin-1 map. It is added
+        in place to an earlier result `plus`, if that is given.
         """
         flat_alm, batch = self._alm(alm, spin)
         flat_maps, other = self._maps(maps, spin)
         if batch != other:
             raise InputError(f"The alm have batch shape {batch} but the maps {other}.")
-        return self._force(flat_alm, flat_maps, spin)
+        if plus is None:
+            return self._force(flat_alm, flat_maps, spin)
+        if (plus.shape, plus.dtype, plus.device) != ((2, self.grid.npix), flat_maps.dtype, flat_maps.device):
+            raise InputError("`plus` must be an earlier gradient on the same grid and engine.")
+        if tracked(plus, flat_alm, flat_maps, self.displacement):
+            return plus.add_(self._force(flat_alm, flat_maps, spin))
+        return self._add_gradient(flat_alm.detach(), flat_maps.detach(), spin, plus.detach())
 
     def _force(self, alm: Tensor, maps: Tensor, spin: int) -> Tensor:
         if tracked(alm, maps, self.displacement):
@@ -88,6 +97,9 @@ class Transform(ABC):
 
     def _gradient(self, alm: Tensor, maps: Tensor, spin: int) -> Tensor:
         return self._from_ladder(self._synthesis, alm, maps, spin)
+
+    def _add_gradient(self, alm: Tensor, maps: Tensor, spin: int, total: Tensor) -> Tensor:
+        return total.add_(self._gradient(alm, maps, spin))
 
     def _from_ladder(self, synthesis: Callable, alm: Tensor, maps: Tensor, spin: int) -> Tensor:
         """The gradient from spins s + 1 and s - 1: `-(conj(r) eth f + r conj(ethbar f)) / 2`."""

@@ -146,13 +146,16 @@ class PlannedDeflection(Transform):
         return torch.from_numpy(maps)
 
     def _gradient(self, alm: Tensor, maps: Tensor, spin: int) -> Tensor:
-        """Both derivatives come from one Legendre stage, and are regular at the poles."""
         total = np.full((2, self.grid.npix), 0, np.float32)
+        return self._add_gradient(alm, maps, spin, torch.from_numpy(total))
+
+    def _add_gradient(self, alm: Tensor, maps: Tensor, spin: int, total: Tensor) -> Tensor:
+        """Both derivatives come from one Legendre stage, and are regular at the poles."""
         legs = self._legs(2 * alm.shape[1])
         for one, weight in zip(alm.numpy(), maps.numpy(), strict=True):
             self._to_legs(one, spin, legs, gradient=True)
-            self._from_bands(legs, stencil.contract, spin, weight, total)
-        return torch.from_numpy(total)
+            self._from_bands(legs, stencil.contract, spin, weight, total.numpy())
+        return total
 
     def _adjoint(self, maps: Tensor, spin: int, curl: bool = True) -> Tensor:
         """Without `curl`, spin 2 leaves that component zero and takes half the Legendre sums."""
