@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torchlens.analysis.executors import Executor
 from torchlens.analysis.store import Result, Store, Task, digest
 from torchlens.bandpowers.arrays import MIN_SPLITS, count, positive
-from torchlens.bandpowers.conditioning import SCHEMES, Measurement
+from torchlens.bandpowers.conditioning import SCHEMES, SplitEstimate
 from torchlens.bandpowers.cosmology import PARAMETERS, THETA, Cosmology, ThetaModel
 from torchlens.bandpowers.cross import FlatPatch
 from torchlens.bandpowers.likelihood import Covariance, Likelihood
@@ -136,7 +136,7 @@ class Study:
             truths.append((Covariance(matrix, variant.spectra), model))
         return truths
 
-    def measurements(self, index: int) -> dict[tuple[int, float], Measurement]:
+    def measurements(self, index: int) -> dict[tuple[int, float], SplitEstimate]:
         """Those of one survey, by case."""
         found = self.store.load(self.tasks["survey"][index])
         rows, columns = np.triu_indices(size := found["signal"].size)
@@ -145,7 +145,7 @@ class Study:
         noise, sample = (found[name].astype(float)[..., place] for name in MATRICES)
         centres, powers, signal = self.survey.bins.centres, found["band_powers"], found["signal"]
         return {
-            case: Measurement(
+            case: SplitEstimate(
                 LABELS, centres, case[0], powers[i], noise[i], sample, signal, found["noise"][i]
             )
             for i, case in enumerate(self.settings.cases)

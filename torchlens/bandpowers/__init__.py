@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchlens.bandpowers.advice import Advice, advise, noise_spectra
-    from torchlens.bandpowers.conditioning import SCHEMES, Measurement, condition, measure
+    from torchlens.bandpowers.conditioning import SCHEMES, SplitEstimate, condition, measure
     from torchlens.bandpowers.cosmology import Cosmology
     from torchlens.bandpowers.covariance import analytic_covariance, noise_covariance, sample_covariance
     from torchlens.bandpowers.cross import FlatPatch, MaskedSky
@@ -21,7 +21,7 @@ __all__ = [
     "FlatPatch",
     "Likelihood",
     "MaskedSky",
-    "Measurement",
+    "SplitEstimate",
     "advise",
     "analytic_covariance",
     "condition",

@@ -14,7 +14,7 @@ from scipy.special import ndtr
 
 from torchlens import progress
 from torchlens.bandpowers.arrays import MIN_SPLITS, bin_edges, count, form_factor, positive, real_array
-from torchlens.bandpowers.conditioning import SCHEMES, Measurement
+from torchlens.bandpowers.conditioning import SCHEMES, SplitEstimate
 from torchlens.bandpowers.covariance import analytic_covariance, sample_covariance, split_moments
 from torchlens.bandpowers.labels import Labels, Names
 from torchlens.bandpowers.likelihood import Covariance
@@ -188,12 +188,12 @@ class _Sky:
         independent = analytic_covariance(self.signal, self.noise, self.modes, self.labels.names, n_splits)
         return Covariance(mixing @ independent @ mixing, self.labels.names)
 
-    def measurement(self, n_splits: int, n_simulations: int, random: np.random.Generator) -> Measurement:
+    def measurement(self, n_splits: int, n_simulations: int, random: np.random.Generator) -> SplitEstimate:
         simulations = self._products(0, n_simulations, random)[:, 0, 0].numpy(force=True)
         cross = Survey.cross(self._products(n_splits, 1, random)[0], n_splits, 1.0)
         mean, noise, variance = (values.numpy(force=True) for values in split_moments(cross))
         sample, signal = sample_covariance(simulations), simulations.mean(0)
-        return Measurement(self.labels, self.centres, n_splits, mean, variance, sample, signal, noise)
+        return SplitEstimate(self.labels, self.centres, n_splits, mean, variance, sample, signal, noise)
 
     def _products(self, n_splits: int, draws: int, random: np.random.Generator) -> torch.Tensor:
         """As `Survey.products`, `(draws, N + 1, N + 1, spectra, bins)`, by Bartlett's decomposition."""

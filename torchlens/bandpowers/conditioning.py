@@ -62,7 +62,7 @@ def measure(
     multipoles: ArrayLike,
     spectra: Names | None = None,
     form: str = "Dl",
-) -> "Measurement":
+) -> "SplitEstimate":
     """Band powers and their raw covariance, from those of pairs of splits and of signal-only simulations.
 
     `cross` is as for `noise_covariance`, and `simulations` as for `sample_covariance`. `multipoles` are
@@ -92,7 +92,9 @@ def measure(
             "Are the splits on the first two axes, and the spectra named in their order?"
         )
     form_factor(centres, form)
-    return Measurement(labels, centres, len(cross), mean, variance, sample, simulations.mean(0), noise, form)
+    return SplitEstimate(
+        labels, centres, len(cross), mean, variance, sample, simulations.mean(0), noise, form
+    )
 
 
 def _by_spectrum(values: NDArray, spectra: Names, bins: int) -> NDArray:
@@ -101,7 +103,7 @@ def _by_spectrum(values: NDArray, spectra: Names, bins: int) -> NDArray:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Measurement:
+class SplitEstimate:
     """`band_powers`, the simulations' `signal` and the auto-spectra's `noise` are `(spectra, bins)`."""
 
     labels: Labels
@@ -115,7 +117,7 @@ class Measurement:
     form: str = "Dl"
 
     def __repr__(self) -> str:
-        return f"Measurement({self.labels.names}, {len(self.multipoles)} bins, {self.n_splits} splits)"
+        return f"SplitEstimate({self.labels.names}, {len(self.multipoles)} bins, {self.n_splits} splits)"
 
     @cached_property
     def raw(self) -> NDArray:
@@ -163,7 +165,7 @@ class Measurement:
             raise InputError("Some of the spectra have the same signal and noise: leave them out.") from None
         return Covariance(roots @ roots.T * np.tile(smooth, (len(sigma),) * 2), self.labels.names, scheme)
 
-    def rebinned(self, weights: NDArray) -> "Measurement":
+    def rebinned(self, weights: NDArray) -> "SplitEstimate":
         """In wider bins, each the mean of the present ones with a row of `weights`."""
         every = np.kron(np.eye(len(self.signal)), weights)
         matrices = {
