@@ -228,7 +228,7 @@ def main():
     parser.add_argument("--shrink", type=int, default=25)
     parser.add_argument("--full", dest="shrink", action="store_const", const=1, help="the real sky")
     parser.add_argument("--skies", type=int, default=50, help="the paper has 200")
-    parser.add_argument("--twins", type=int, default=24, help="pairs of skies for Figure 5")
+    parser.add_argument("--twins", type=int, default=96, help="pairs of skies for Figure 5")
     parser.add_argument(
         "--presets", nargs="*", default=list(COLOURS), choices=COLOURS, help="for Figures 1-3"
     )

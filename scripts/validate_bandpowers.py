@@ -85,6 +85,10 @@ def coverage(options):
         stated = getattr(default, kind)[name]
         found = [getattr(result, kind)[name] for result in results]
         deviations = np.array([bands.values - bands.fiducial for bands in found])
+        if kind == "estimators":
+            amplitudes, sigma = stated.amplitude(deviations + stated.fiducial)
+            scatter = amplitudes.std(ddof=1)
+            print(f"  {name}, {len(found)} skies: amplitudes scatter by {scatter:.3f}; stated {sigma:.3f}")
         for label, covariance in (("splits", stated.covariance), ("model", found[0].covariance)):
             chi2 = (deviations * np.linalg.solve(covariance, deviations.T).T).sum(1)
             inside = (np.abs(deviations) < np.sqrt(np.diag(covariance))).mean()

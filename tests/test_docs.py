@@ -4,12 +4,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-NAMES = ("autograd", "channels", "delensing", "estimators", "experiment", "foregrounds", "masks", "sphere")
-PAGES = ["README.md", *(f"docs/{name}.md" for name in NAMES)]
+NAMES = "autograd bandpowers channels covariance delensing estimators experiment foregrounds masks sphere"
+PAGES = ["README.md", *(f"docs/{name}.md" for name in NAMES.split())]
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_the_examples_run(page):
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples
     for example in examples:
