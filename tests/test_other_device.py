@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 import torchlens as tl
 import torchlens.sphere.engines.harmonics  # its library must load outside the stand-in
 from skies import apart, cap, car, small
+from torchlens.io import write_map
 
 CARD = torch.device("cuda:0")
 TAKE_HOST_SCALARS = {"add", "sub", "rsub", "mul", "div", "rdiv", "pow", "where", "lt", "le", "gt", "ge"}
@@ -102,6 +103,30 @@ def test_a_card_gives_the_cpus_results(card, theory, experiment):
         assert {alm.device.type for alm in found} == {backend["device"]}
         results.append([alm.cpu() for alm in found])
     assert max(map(apart, *results)) < 1e-3
+
+
+def test_a_run_on_a_card_gives_the_cpus_band_powers(card, tmp_path, monkeypatch):
+    monkeypatch.setattr("torchlens.estimators.n1.MULTIPOLES", 4)
+    write_map(tmp_path / "mask.fits", cap(tl.Healpix(8), 0.7), units="")
+    tables = {
+        "shrink": 250,
+        "estimators": ["qe-cross", "map"],
+        "experiment": {"preset": "s4-p", "noise_t": 4, "mask": tmp_path / "mask.fits"},
+        "reconstruction": {"steps": 1, "partitions": 1, "mean_field_sims": 2},
+        "run": {
+            "simulations": 4,
+            "rdn0_simulations": 2,
+            "n1_simulations": 2,
+            "keep_kappa": True,
+            "report": False,
+        },
+    }
+    found, expected = (
+        tl.run(tables | backend | {"output": tmp_path / backend["device"]})
+        for backend in ({"device": "cuda", "engine": "harmonics"}, {"device": "cpu"})
+    )
+    for name, bands in expected.estimators.items():
+        assert (abs(found[name].values - bands.values) < 0.02 * bands.sigma).all()
 
 
 def test_a_card_that_cannot_be_used_says_why(monkeypatch):

@@ -116,6 +116,9 @@ def test_the_normalisation_finds_a_smooth_factor_and_its_error():
     np.testing.assert_allclose(factors.std(0), errors.mean(0), rtol=0.2)
     with pytest.raises(tl.InputError, match="belongs to its splits"):
         fitted(0.0)
+    inputs = powers(rng, SIGNAL, 4)
+    with pytest.raises(tl.InputError, match="too few"):
+        normalisation(0 * inputs, inputs, 1e5 * inputs, 1.0)
 
 
 def test_no_map_meets_itself_in_the_mean_field():

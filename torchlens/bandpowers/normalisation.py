@@ -39,9 +39,12 @@ def normalisation(
 
     typical = np.average(ratio, weights=weights)
     if not 1 / CREDIBLE < typical < CREDIBLE:
+        remedy = "Check that each potential belongs to its splits, and is not a convergence."
+        if abs(typical - 1) * np.sqrt(weights.sum()) < 4:
+            remedy = "They are too few to measure that: raise `[run] simulations`."
         raise InputError(
             f"The simulations' estimates respond to their input potentials {typical:.2g} times as much as "
-            "they should. Check that each potential belongs to its splits, and is not a convergence."
+            f"they should. {remedy}"
         )
     residuals = (cross[:, used] - factor[used] * true[:, used]) / signal[used]
     error = (residuals @ fit.T).std(0, ddof=1) / np.sqrt(len(cross))
