@@ -75,7 +75,7 @@ class Run:
         config, job, settings = self.config, self.job, self.work.reconstructor.settings
         alm, curve = n_alm(settings.lmax_phi) * self.work.data.weighted.itemsize, 8 * (settings.lmax_phi + 1)
         names, count, keep = config.estimators, config.run.simulations, config.run.keep_kappa
-        maps = sum(2 if name.startswith("qe") or job.options.get("curl") else 1 for name in names)
+        maps = sum(2 if name.startswith("qe") or settings.curl else 1 for name in names)
         pairs = sum(len({s for pair in job.shares(name) for s in pair}) for name in names if "map" in name)
         small = FILE_OVERHEAD + len(names) * (9 + len(self.work.experiment.components) ** 2) * curve
         sky = small + alm * (maps * (job.has_mean_field or keep) + keep)
