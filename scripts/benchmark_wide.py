@@ -96,7 +96,7 @@ def masked(lmax, n_splits, folder):
         )
         experiment = experiment.replace(mask=mask, pixel_window=True)
         sky = yield (
-            f"Simulate {fields} on masked {pixels}",
+            f"Simulate {fields} on masked {type(pixels).__name__}",
             partial(tl.simulate, theory, experiment, n_splits),
         )
         rec = tl.Reconstructor(theory, experiment, mean_field_sims=2)
@@ -127,6 +127,7 @@ def run(lmax, n_splits, folder):
         plan.n1[1],
     ):
         yield task.index == 0 and f"Run: {task.kind}", partial(job.store.compute, task, partial(job, task))
+    yield "Run: rdn0, of data that it has filtered", partial(job, plan.draws[0])
     yield "Run: collection", work.execute
     yield "Run: report", partial(tl.report, folder)
 
@@ -134,8 +135,8 @@ def run(lmax, n_splits, folder):
 def host(lmax, n_splits, folder):
     for fields in PRESETS:
         forecast = tl.Forecast(*survey(fields, lmax), n_splits=n_splits)
-        for curve, names in (("n0", tl.ESTIMATORS), ("n1", tl.ESTIMATORS)):
-            work = partial(list, map(getattr(forecast, curve), names))
+        for curve in ("n0", "n1"):
+            work = partial(list, map(getattr(forecast, curve), tl.ESTIMATORS))
             yield f"Forecast {fields}: {curve.upper()} of four estimators", work
     store, task = Store(folder), Task("sky", 0, "key")
     maps = {str(index): np.ones(n_alm(lmax), np.complex64) for index in range(6)}
@@ -183,7 +184,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
     args = parser.parse_args()
     print(hardware())
-    exec(FIRST_CALL, {})  # so that no row but `start` includes compilation
+    exec(f"import healpy{FIRST_CALL}", {})  # so that compilation and these imports count only in `start`
     header("Work", "lmax", "Splits", "Seconds", "Peak GiB", "Transforms", "Multiple", "The rest")
     for name in args.only:
         for lmax in args.lmax[: 1 if name == "start" else None]:
