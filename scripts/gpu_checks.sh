@@ -7,6 +7,7 @@
 # A step that is named may take all the time. SHRINK=128 rehearses them on a machine without a card.
 set -u
 mkdir -p "${1:?Name a folder for the results.}" && out=$(realpath "$1") && shift
+: >"$out/summary.txt"
 cd "$(dirname "$0")/.." || exit
 export PYTHONPATH=$PWD:$PWD/kernels${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 python=${PYTHON:-python3} shrink=${SHRINK:-1} total=${TIME:-570} named=$*

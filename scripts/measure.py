@@ -100,7 +100,8 @@ def distances(a, b, curvature, shrink):
     squares = spectrum(torch.as_tensor(a).cpu() - torch.as_tensor(b).cpu()).numpy() * curvature
     ell = np.arange(squares.size)
     band = np.where(ell < 2, -1, np.digitize(shrink * ell, [200, 500, 1000]))
-    return [np.average(squares[band == b], weights=2 * ell[band == b] + 1) ** 0.5 for b in range(4)]
+    filled = np.unique(band[2:])  # a tiny sky has no L in the first
+    return [np.average(squares[band == b], weights=2 * ell[band == b] + 1) ** 0.5 for b in filled]
 
 
 def header(*names):
