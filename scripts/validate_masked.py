@@ -7,6 +7,7 @@ python scripts/validate_masked.py band            # an ACT-like CAR band at lmax
 
 import argparse
 import contextlib
+import time
 from functools import partial
 from unittest.mock import patch
 
@@ -18,7 +19,6 @@ from pixell import enmap
 import torchlens as tl
 from torchlens.estimators.mean_field import QE_ERROR
 from torchlens.estimators.split_algebra import legs
-from torchlens.model import preconditioner as terms
 from torchlens.sphere import almxfl, spectrum
 
 
@@ -81,6 +81,28 @@ def deep_field(experiment):
     return experiment.replace(mask=pixels.wrap(mask), ivar=pixels.wrap(depth))
 
 
+def two_fields(experiment):
+    """Two round HEALPix fields with 40 sources, of radius 50 and 30 degrees, deepest at their centres."""
+    pixels = tl.Healpix(128)
+    radii = [
+        np.arccos(height(pixels, *centre)) / size for centre, size in (((2.3, 0), 0.87), ((1, 2.5), 0.52))
+    ]
+    radius = np.minimum(*radii)
+    mask = radius < 1
+    for centre in np.random.default_rng(2).choice(np.flatnonzero(mask), 40):
+        mask[hp.query_disc(128, hp.pix2vec(128, centre), np.radians(experiment.shrink / 10))] = False
+    depth = 2 * np.exp(-1.6 * radius**2) * pixels.area / experiment.white_power()[0]
+    return experiment.replace(mask=mask, ivar=depth)
+
+
+def atmosphere(experiment):
+    """The ACT-like band, with 1/f noise whose knees are at l = 3000 in T and 500 in polarisation."""
+    return act_like(experiment.replace(knee_t=3000 / experiment.shrink, knee_p=500 / experiment.shrink))
+
+
+SURVEYS = {one.__name__: one for one in (planck_like, two_fields, deep_field, act_like, atmosphere, ragged)}
+
+
 def correlation(args):
     header("Case", "Seed", "Steps", "Masked", "Full sky", "Ratio")
     pixels = tl.Healpix(128)
@@ -115,46 +137,62 @@ class Filtering:
     def gradient(self, found):
         return self.form.gradient(found)[0]
 
-    def until(self, exact, target):
-        """Steps and seconds, with set-up, of the loosest solve whose gradient is that close to `exact`."""
+    def distance(self, found, exact):
+        """Of its gradient, in posterior standard deviations."""
         curvature = self.posterior.curvature[2:] * self.posterior.noise.sky_fraction
-        for error in 16 * target / 1.5 ** np.arange(30):
+        squares = spectrum(self.gradient(found) - exact).cpu().numpy()[2:] / curvature
+        return float(np.average(squares, weights=np.arange(squares.size) + 2.5)) ** 0.5
+
+    def timed(self, error):
+        start = time.process_time()
+        return self.solve(error), time.process_time() - start
+
+    def until(self, exact, target):
+        """The loosest solve whose gradient is that close to `exact`: what it asks for, its steps and time."""
+        error = 16 * target
+        for _ in range(30):
             vars(self.wiener).pop("preconditioner", None)
-            found, seconds, _ = measured(partial(self.solve, error), self.lensing.engine.device)
-            squares = spectrum(self.gradient(found) - exact).cpu().numpy()[2:] / curvature
-            if np.average(squares, weights=np.arange(squares.size) + 2.5) < target**2:
-                return found.steps[0], seconds
+            found, seconds = self.timed(error)
+            excess = self.distance(found, exact) / target
+            if excess < 1:
+                return error, found.steps[0], seconds
+            error /= max(1.2, excess**0.8)
         raise SystemExit("The gradient does not converge.")
 
 
 @contextlib.contextmanager
 def diagonal():
     with (
-        patch.object(terms, "_blobs", lambda *_: None),
-        patch.object(terms, "WORTH_REVERSING", np.inf),
+        patch("torchlens.model.preconditioner.Blobs", lambda *_: None),
+        patch("torchlens.model.slip.WORTH_MENDING", np.inf),
         patch("torchlens.model.wiener.MAX_STEPS", 10**5),
     ):
         yield
 
 
 def preconditioner(args):
-    header("Case", "Mask", "Deflected", "Steps", "Seconds", "Diagonal: steps", "Seconds", "Ratio")
-    for preset, k in (("s4-p", 20), ("act-t", 20)):
-        for survey in (planck_like, deep_field, act_like, ragged):
-            theory, experiment = small(preset, k)
-            experiment = survey(experiment)
+    """Times are the CPU's. "Left" is the gradient's error over the error that the filter was asked for."""
+    names = "Case", "Mask", "Deflected", "Left", "Steps", "Seconds", "Diagonal: steps", "Seconds"
+    header(*names, "Ratio", "Without set-up")
+    for preset in args.presets:
+        for name in args.masks:
+            theory, experiment = small(preset, args.shrink or 20)
+            experiment = SURVEYS[name](experiment)
             sky = tl.simulate(theory, experiment, 1)
             for deflected in (False, True):
                 filtering = Filtering(theory, experiment, sky, deflected)
-                exact = filtering.gradient(filtering.solve(args.error / 100))
-                ours = filtering.until(exact, args.error)
+                exact = filtering.gradient(filtering.solve(args.error / 30))
+                left = filtering.distance(filtering.solve(QE_ERROR), exact) / QE_ERROR
+                error, steps, seconds = filtering.until(exact, args.error)
+                again = filtering.timed(error)[1]
                 with diagonal():
-                    theirs = filtering.until(exact, args.error)
-                row(f"{preset}, shrink {k}", survey.__name__, deflected, *ours, *theirs, theirs[1] / ours[1])
+                    _, their_steps, theirs = filtering.until(exact, args.error)
+                ratios = theirs / seconds, theirs / again
+                row(preset, name, deflected, left, steps, seconds, their_steps, theirs, *ratios)
 
 
 def band(args):
-    theory, experiment = small("act-t", args.shrink)
+    theory, experiment = small("act-t", args.shrink or 1)
     experiment = act_like(experiment)
     print(f"{experiment.pixels}; sky fraction {experiment.coverage.sky_fraction:.2f}")
     header("Work", "Steps", "Seconds", "Peak GiB")
@@ -175,7 +213,9 @@ def main():
     parser.add_argument("part", choices=parts)
     parser.add_argument("--skies", type=int, default=3)
     parser.add_argument("--error", type=float, default=0.002, help="of the gradient, in standard deviations")
-    parser.add_argument("--shrink", type=int, default=1, help="of the band")
+    parser.add_argument("--shrink", type=int, help="by default 1 for the band, and 20 for the preconditioner")
+    parser.add_argument("--presets", nargs="+", default=["s4-p", "act-t"])
+    parser.add_argument("--masks", nargs="+", choices=SURVEYS, default=SURVEYS)
     args = parser.parse_args()
     print(hardware())
     parts[args.part](args)

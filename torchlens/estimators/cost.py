@@ -51,7 +51,7 @@ def estimate_memory(
     vectors = count * n_legs * (4 if grid is None else 7) + potentials
     reals = (8 if count > 1 else 6) * rings.npix
     if experiment.pixel_filter and experiment.pixels is not None:
-        vectors += 6 * count * n_legs
+        vectors += 8 * count * n_legs
         reals += 3 * count * math.prod(experiment.pixels.shape)
     return (2 * n_alm(lmax) * vectors + reals) * engine.real.itemsize + engine.workspace(rings, lmax)
 

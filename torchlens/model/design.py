@@ -12,7 +12,8 @@ class Design:
 
     Below lmin the nuisance field stands in for the lensed sky. It is solved for as its difference from
     that sky, so that whatever lies under a mask is deflected as a whole. Its prior is then one on G z,
-    `precision`, and those unknowns are `free` of a prior of their own.
+    `precision`, and those unknowns have no `prior` of their own. Where the unlensed sky has the same modes
+    they are its `twins`.
 
     Matrices have shape `(l, rows, columns)` and reach the unlensed sky's lmax.
     """
@@ -25,11 +26,12 @@ class Design:
 
         lmin = np.array([[noise.experiment.limits(component)[0]] for component in noise.components])
         has_sky = np.diagonal(spectra[: noise.lmax + 1], axis1=1, axis2=2).T > 0
-        below = (np.arange(noise.lmax + 1) < lmin) & has_sky & (noise.nuisance > 0)
+        below = (np.arange(noise.lmax + 1) < lmin) & (noise.nuisance > 0)
         self.beam = diagonal(np.where(below, noise.experiment.common_beam(noise.lmax), noise.transfer), lmax)
         self.precision = power(diagonal(below * noise.nuisance, lmax), -1)
-        self.free = np.rint(self.nuisance.mT @ self.precision @ self.nuisance)
-        self.prior = np.eye(self.sky.shape[2]) - self.free
+        free = np.rint(self.nuisance.mT @ self.precision @ self.nuisance)
+        self.prior = np.eye(self.sky.shape[2]) - free
+        self.twins = np.rint(self.nuisance.mT @ (self.precision * diagonal(has_sky, lmax)) @ self.nuisance)
         self.level = diagonal(noise.level, lmax)
         # From a residual in z to one in the unlensed sky, C^-1 sky, except where that is far below the noise.
         inverse = diagonal(noise.inverse_power, lmax)
@@ -37,5 +39,5 @@ class Design:
 
     @property
     def undeflected(self) -> NDArray:
-        """G at no deflection, without the free unknowns."""
-        return (self.beam @ self.sky + self.nuisance) @ self.prior
+        """G at no deflection, without the twins."""
+        return (self.beam @ self.sky + self.nuisance) @ (np.eye(self.sky.shape[2]) - self.twins)

@@ -22,7 +22,7 @@ from torchlens.model.fields import Lensing, diagonal, mixed, multiply, power, sp
 from torchlens.model.noise import IsotropicNoise, Noise
 from torchlens.model.preconditioner import Preconditioner
 from torchlens.model.theory import Theory
-from torchlens.solvers.cg import System, conjugate_gradients
+from torchlens.solvers.cg import Solution, System, conjugate_gradients
 from torchlens.sphere import dot
 
 MAX_STEPS = 3000
@@ -124,12 +124,26 @@ class SkySystem(Whitened):
         descent = self.backward(value, image).neg_()
         # A start that is left as it is would resist every new deflection, so each takes one step.
         found = conjugate_gradients(self, value, image, descent, tolerance, MAX_STEPS, min_steps=1)
-        # Over the pixel filter's many steps the image gathers rounding that the solver does not see.
-        left = (
-            found.residual if isinstance(self.noise, IsotropicNoise) else self.backward(value, image).neg_()
-        )
-        residual, lag = multiply(diagonal(-self.noise.transfer), image), multiply(self.design.unwhiten, left)
+        if not isinstance(self.noise, IsotropicNoise):
+            found = self._refined(found, tolerance)
+        residual = multiply(diagonal(-self.noise.transfer), image)
+        lag = multiply(self.design.unwhiten, found.residual)
         return Filtered(multiply(self.design.sky, value), residual, value, found.steps, lag)
+
+    def _refined(self, found: Solution, tolerance: float) -> Solution:
+        """With its true residual. The solver's keeps the rounding of its first, far larger, values.
+
+        Weakly held modes take that up in full, so a solve goes on if it exceeds the tolerance.
+        """
+        value, image = found.value, found.image
+        left = self.backward(value, image).neg_()
+        drift = found.residual.sub_(left)
+        drifted = self.dot(drift, drift) > tolerance**2
+        if not drifted.any():
+            return Solution(value, image, left, found.steps)
+        limits = torch.where(drifted, tolerance, torch.inf)
+        more = conjugate_gradients(self, value, image, left, limits, MAX_STEPS)
+        return Solution(value, image, more.residual, np.add(found.steps, more.steps).tolist())
 
     def observed(self, z: Tensor) -> Tensor:
         """G z."""

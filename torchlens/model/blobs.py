@@ -1,0 +1,133 @@
+"""Skies hidden by the mask, or by shallow noise: Jacobi's method on blobs of all widths and places."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchlens.model.design import Design
+from torchlens.model.fields import Lensing, multiply, power
+from torchlens.model.noise import PixelNoise
+from torchlens.sphere import Transform, almxfl, n_alm, resize
+from torchlens.sphere.alm import expand
+from torchlens.sphere.wigner import Angles
+
+# Adds its share of the preconditioned residual to its second argument.
+Term = Callable[[Tensor, Tensor], None]
+
+
+class Tuning(NamedTuple):
+    finest: float  # the narrowest blob's band limit over the last signal-dominated multipole
+    ratio: float  # of the band limits of one blob and the next
+    oversampling: float  # of the grid of their places
+    taper: float  # of a blob whose signal-to-noise ratio is 1
+    strength: float  # the share of the prior that the blobs add up to
+    fading: tuple[float, float]  # a and n in a blob's weight, (1 + a chi^2)^-n
+
+
+# By spin. Found by trial.
+TUNING = {0: Tuning(1.2, 2.0, 1.25, 3.0, 1.5, (0.35, 2.0)), 2: Tuning(0.85, 2.3, 1.0, 7.0, 0.2, (0.3, 0.7))}
+# Blobs are made where the signal-to-noise ratio exceeds this, down to this band limit.
+SIGNAL_DOMINATED, WIDEST = 3.0, 4
+# A component whose ratio never reaches this, such as lensing B, converges well enough without them.
+WORTH_BLOBS = 30.0
+
+
+@dataclass(frozen=True)
+class Blob:
+    """A band-limited bump of one width in T, or the compact pattern of pure E or B that derives from one."""
+
+    shape: (
+        Tensor  # at each coefficient, scaled so that the blobs of all widths and places add up to the prior
+    )
+    index: Tensor  # of those coefficients among the narrowest blob's
+    footprint: NDArray  # smooths the data's weights into the blob's chi^2, over that of the prior
+    fading: tuple[float, float]
+    rings: Transform
+
+
+class Blobs:
+    def __init__(self, noise: PixelNoise, design: Design) -> None:
+        self.noise, matrix = noise, design.undeflected
+        lift = matrix.mT @ power(matrix @ matrix.mT, -1)
+        precision = np.diagonal(lift.mT @ design.prior @ lift + design.precision, axis1=1, axis2=2).T
+        self.blobs = [
+            _blobs_of(noise, 0 if component == "t" else 2, precision[row, : noise.lmax + 1], noise.level[row])
+            for row, component in enumerate(noise.components)
+        ]
+        # From each component of the observed sky to the unknowns.
+        self.lifts = np.split(lift, len(self.blobs), axis=2)
+        self.moments = noise.sampler.adjoint(noise.weights[:, None])
+
+    def terms(self, lensing: Lensing) -> list[Term]:
+        moments = self.moments
+        if lensing.phi is not None:  # blobs lie on the unlensed sky, where the mask's edge has moved
+            moments = lensing.unlensed.adjoint(lensing.lensed.synthesis(moments))
+        planes = moments.expand(len(self.blobs), -1, -1) if len(moments) == 1 else moments
+        terms = []
+        for lift, blobs, plane, white in zip(
+            self.lifts, self.blobs, planes, self.noise.white[:, 0], strict=True
+        ):
+            weights = [self._weights(blob, plane, 1 / white) for blob in blobs]
+            weighted = [(blob, each) for blob, each in zip(blobs, weights, strict=True) if each is not None]
+            if weighted:
+                terms.append(self._term(lift, blobs[0].rings.lmax, weighted))
+        return terms
+
+    def _weights(self, blob: Blob, moments: Tensor, level: float) -> Tensor | None:
+        """How much freer the blob is at each place than at the mean depth."""
+        engine, grid, lmax = self.noise.engine, blob.rings.grid, len(blob.footprint) - 1
+        seen = engine.rings(grid, lmax).synthesis(almxfl(resize(moments, lmax), blob.footprint)).abs_()
+        a, n = blob.fading
+        freedom = (1 + a * seen) ** -n - (1 + a * blob.footprint[0] * level) ** -n
+        if freedom.max() * blob.footprint[0] * level < 0.1:
+            return None
+        return freedom.clamp_(min=0).mul_(engine.tensor(np.repeat(grid.weights, grid.nphi)))
+
+    @staticmethod
+    def _term(lift: NDArray, lmax: int, blobs: list[tuple[Blob, Tensor]]) -> Term:
+        def term(residual: Tensor, out: Tensor) -> None:
+            source = multiply(lift[: lmax + 1].mT, residual)
+            total = torch.zeros_like(source)
+            for blob, weights in blobs:
+                maps = blob.rings.synthesis(source.index_select(-1, blob.index).mul_(blob.shape))
+                total.index_add_(-1, blob.index, blob.rings.adjoint(maps.mul_(weights)).mul_(blob.shape))
+            multiply(lift, total, out)
+
+        return term
+
+
+def _blobs_of(noise: PixelNoise, spin: int, precision: NDArray, level: NDArray) -> list[Blob]:
+    """From narrow to wide, for a component of the observed sky with this prior precision."""
+    ell, tuning, engine = np.arange(len(precision), dtype=float), TUNING[spin], noise.engine
+    ratio = np.divide(level, precision, out=np.zeros_like(level), where=precision > 0)
+    finest = tuning.finest * np.flatnonzero(ratio > SIGNAL_DOMINATED).max(initial=0)
+    if finest <= WIDEST or ratio.max() < WORTH_BLOBS:
+        return []
+    limits = finest / tuning.ratio ** np.arange(np.log(finest / WIDEST) / np.log(tuning.ratio))[:, None]
+    modes, height = (2 * ell + 1) / (4 * np.pi), np.sqrt(np.maximum(1 - ell * (ell + 1) / limits**2, 0))
+    # The exponential of a semicircle is nearly the most compact function of its band limit. Its tails
+    # fall with the taper, and must stay near the noise.
+    taper = tuning.taper + 0.4 * np.log1p((height * ratio) @ modes / (height @ modes))
+    derivative = np.sqrt(np.abs((ell - 1) * ell * (ell + 1) * (ell + 2))) if spin else 1
+    shapes = (precision > 0) * derivative * np.expm1(taper[:, None] * height)
+    norms = (shapes**2 * precision) @ modes
+    limits, shapes = limits[norms > 0, 0], shapes[norms > 0] / np.sqrt(norms[norms > 0, None])
+    shares = shapes**2 * precision
+    density = 1 / shares.max(1)
+    density /= shares @ (modes * (density @ shares))
+    limits = np.minimum(limits, noise.lmax).astype(int).tolist()
+    places, blobs = torch.arange(n_alm(limits[0]), device=engine.device), []
+    for lmax, shape, count in zip(limits, shapes, density, strict=True):
+        angles = Angles(2 * lmax + noise.lmax)
+        profile = angles.correlation(shape[: lmax + 1], 0, spin) ** 2
+        footprint = angles.spectrum(profile, 0, 0, min(2 * lmax, noise.lmax))
+        rings = engine.rings(engine.lensing_grid(int(tuning.oversampling * lmax)), lmax)
+        index = resize(places, lmax)
+        scaled = expand(shape * np.sqrt(tuning.strength * count), torch.empty_like(index, dtype=engine.real))
+        blobs.append(Blob(scaled, index, footprint, tuning.fading, rings))
+    return blobs
