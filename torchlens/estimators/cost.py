@@ -22,7 +22,7 @@ MAP_STEPS = {
     ("T", False): 8,
     ("TP", False): 12,
     ("P", True): 25,
-    ("T", True): 150,
+    ("T", True): 70,
     ("TP", True): 200,
 }
 QE_STEPS = {"P": 15, "T": 35, "TP": 40}

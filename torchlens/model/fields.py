@@ -97,11 +97,6 @@ class Lensing:
         to_alm = partial(self.unlensed.adjoint, curl=b_modes)
         return self._through(self.lensed.synthesis, to_alm, alm, self.unlensed.lmax)
 
-    def reversed(self, lmax: int) -> "Lensing":
-        """The inverse of D to first order in the deflection, for skies that end at lmax."""
-        phi = None if self.potentials is None else -self.potentials
-        return Lensing(self.engine, self.components, lmax, self.unlensed.lmax, self.lmax_grid, phi)
-
     def gradient(self, residual: Tensor, sky: Tensor, lmax: int, lag: Tensor | None = None) -> Tensor:
         """The derivative of `sum <residual, D sky>` in the potential and its curl: `(2, n_alm)`.
 
