@@ -99,11 +99,11 @@ def masked(lmax, n_splits, folder):
             f"Simulate {fields} on masked {type(pixels).__name__}",
             partial(tl.simulate, theory, experiment, n_splits),
         )
-        rec = tl.Reconstructor(theory, experiment, mean_field_sims=2)
+        rec = tl.Reconstructor(theory, experiment, mean_field_sims=8, map_mean_field_sims=0)
         data = yield "Prepare them", partial(rec.prepare, sky.splits)
         yield "qe, with set-up", partial(rec.estimate, data, "qe", mean_field=False)
-        yield "map-cross", partial(rec.estimate, data, "map-cross", mean_field=False)
-        yield "qe, and a mean field of two simulations", partial(rec.estimate, data, "qe")
+        yield "qe-cross, and a mean field of eight simulations", partial(rec.estimate, data, "qe-cross")
+        yield "map-cross", partial(rec.estimate, data, "map-cross")
 
 
 def run(lmax, n_splits, folder):
