@@ -12,6 +12,7 @@ from torchlens.model.fields import Lensing
 from torchlens.sphere import almxfl, dot
 
 PIXELS = tl.Healpix(8)
+pytestmark = pytest.mark.usefixtures("one_thread")
 DOUBLE = {"precision": "double", "device": "cpu"}
 
 

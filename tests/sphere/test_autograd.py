@@ -13,6 +13,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LMAX, GRID = 5, Grid.gauss_legendre(5)
 # With atol = 0 the fast mode compares one random projection of the Jacobian, to this relative error.
 STRICT = {"fast_mode": True, "atol": 0, "rtol": 1e-6, "nondet_tol": 1e-12}
+pytestmark = pytest.mark.usefixtures("one_thread")
 every_spin = pytest.mark.parametrize("spin", range(4))
 
 
