@@ -75,5 +75,5 @@ def _import_cluster() -> Any:
     try:
         from torchlens.analysis import cluster
     except ModuleNotFoundError as error:
-        raise ResourceError(f"A cluster needs {error.name}: install torchlens-cmb[cluster].") from None
+        raise ResourceError(f"A cluster needs {error.name}, which the extra `cluster` installs.") from None
     return cluster

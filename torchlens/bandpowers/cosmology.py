@@ -123,7 +123,7 @@ class Cosmology:
         try:
             import cobaya
         except ModuleNotFoundError:
-            raise ResourceError("This fit needs Cobaya: install torchlens-cmb[likelihood].") from None
+            raise ResourceError("This fit needs Cobaya, which the extra `likelihood` installs.") from None
         names = [choose("parameter", name, PARAMETERS) for name in parameters]
         linear = likelihood.fit(
             self.band_powers(), self.derivatives(names) if derivatives is None else derivatives
