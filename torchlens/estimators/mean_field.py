@@ -15,9 +15,9 @@ from torchlens.estimators.posterior import Posterior
 from torchlens.estimators.recipe import Recipe
 from torchlens.estimators.response import reciprocal
 from torchlens.estimators.split_algebra import Legs
+from torchlens.model.mocks import Mocks
 from torchlens.model.noise import IsotropicNoise
 from torchlens.model.random import Key
-from torchlens.model.simulation import Simulator
 from torchlens.sphere import almxfl, resize, spectrum
 from torchlens.sphere.pixels import Sampler
 
@@ -53,7 +53,7 @@ class Estimators:
             mean = self._mean(
                 ("QE", legs.noise),
                 self.sims,
-                lambda key: self._simulator.gaussian_sky(key, "lensed", self._simulator.lmax),
+                lambda key: self._mocks.simulator.gaussian_sky(key, "lensed", self._mocks.lmax),
                 lambda estimators, simulated: estimators.posterior.quadratic(simulated, QE_ERROR),
                 posterior.qe_response**2 * posterior.qe.n0(1),
             )
@@ -72,7 +72,7 @@ class Estimators:
         mean = self._mean(
             ("MAP", legs.noise, recipe),
             self.map_sims,
-            lambda key: self._simulator.lensed_sky(key)[0],
+            lambda key: self._mocks.simulator.lensed_sky(key)[0],
             lambda estimators, simulated: estimators._iterate(simulated, recipe, True)[0],
             (posterior.priors * posterior.qe_variances * posterior.qe_response)[rows],
         )
@@ -112,16 +112,13 @@ class Estimators:
         """
         if name in self._means:
             return self._means[name]
-        kind, share, noise, simulator = name[0], name[1], self.posterior.noise, self._simulator
-        whole, beam = self._whole_sky, noise.experiment.common_beam(simulator.lmax)
+        kind, share, noise, whole = name[0], name[1], self.posterior.noise, self._whole_sky
         total, squares = torch.zeros(()), torch.zeros(())
         with progress.task(f"Simulating the {kind}'s mean field", count, announce=True) as advance:
             for index in range(count):
                 key = ("mean field", kind, index)
                 sky = draw(key)
-                found = estimate(
-                    self, Legs(noise.reduce(simulator.observe(sky, key, beam, share))[None], share)
-                )
+                found = estimate(self, Legs(self._mocks.observed(sky, key, share), share))
                 plain = whole.posterior.noise.weigh(almxfl(resize(sky, noise.lmax), noise.transfer))
                 found -= self._cut(estimate(whole, Legs(plain, 0.0)), power)
                 total, squares = total + found, squares + spectrum(found)
@@ -158,6 +155,5 @@ class Estimators:
         return noise.experiment.sampler(noise.engine, noise.pixels, self.posterior.lmax_phi, window=False)
 
     @cached_property
-    def _simulator(self) -> Simulator:
-        noise = self.posterior.noise
-        return Simulator(self.posterior.theory, noise.experiment, noise.engine, noise.pixels)
+    def _mocks(self) -> Mocks:
+        return Mocks(self.posterior.theory, self.posterior.noise)
