@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from torchlens import Experiment
-from torchlens.analysis.figure import _best_observed, _patch, band_means
+from torchlens.analysis.figure import _best_observed, band_means, cut_patch
 
 
 def test_bands_are_in_multipoles_of_the_real_sky_and_weigh_modes():
@@ -15,7 +15,8 @@ def test_bands_are_in_multipoles_of_the_real_sky_and_weigh_modes():
 def test_the_patch_has_north_up_and_east_left():
     x, y, z = hp.pix2vec(8, np.arange(768))
     north, east, ahead = (
-        _patch(torch.from_numpy(hp.map2alm(values, 4)), (np.pi / 2, 0.0), 1.0, size=5) for values in (z, y, x)
+        cut_patch(torch.from_numpy(hp.map2alm(values, 4)), (np.pi / 2, 0.0), 1.0, size=5)
+        for values in (z, y, x)
     )
     np.testing.assert_allclose(
         [north[-1, 2], east[2, 0], ahead[2, 2]], np.sin([0.5, 0.5, np.pi / 2]), atol=1e-3

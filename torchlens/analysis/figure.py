@@ -81,7 +81,7 @@ def draw(
 
     side = np.radians(min(PATCH_DEGREES * shrink, 100))
     centre = _best_observed(experiment, side / 2)
-    patches = {name: _patch(alm, centre, side) for name, alm in maps.items()}
+    patches = {name: cut_patch(alm, centre, side) for name, alm in maps.items()}
     limit = 3 * max(patch.std() for patch in patches.values())
     panels = top.subplots(1, len(maps), squeeze=False)[0]
     for axes, (name, patch) in zip(panels, patches.items(), strict=True):
@@ -142,7 +142,7 @@ def _best_observed(experiment: Experiment, radius: float) -> tuple[float, float]
     return theta[best], phi[best]
 
 
-def _patch(alm: Tensor, centre: tuple[float, float], side: float, size: int = 256) -> NDArray:
+def cut_patch(alm: Tensor, centre: tuple[float, float], side: float, size: int = 256) -> NDArray:
     """The field in a stereographic projection, north up and east left."""
     theta, phi = centre
     middle, north = _directions(theta, phi), _directions(theta - np.pi / 2, phi)

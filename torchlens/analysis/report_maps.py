@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchlens.analysis.figure import LMAX_SHOWN, PATCH_DEGREES, _patch
+from torchlens.analysis.figure import LMAX_SHOWN, PATCH_DEGREES, cut_patch
 from torchlens.bandpowers.result import Measurement
 from torchlens.errors import InputError
 from torchlens.estimators.response import reciprocal
@@ -50,7 +50,7 @@ class Pictures:
             return [picture]
         theta, phi = self._centre = self._centre or self._observed(sky)
         degrees = min(2 * PATCH_DEGREES * self._result.shrink, 100)
-        patch = _patch(alm, self._centre, np.radians(degrees), PATCH_WIDTH)[::-1]
+        patch = cut_patch(alm, self._centre, np.radians(degrees), PATCH_WIDTH)[::-1]
         where = f"{degrees:.0f}° around ({np.degrees(phi):.0f}°, {90 - np.degrees(theta):.0f}°)"
         return [
             picture,

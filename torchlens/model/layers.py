@@ -16,7 +16,7 @@ from torchlens.model.fields import Lensing, by_spin, diagonal, multiply
 from torchlens.model.noise import noise_model
 from torchlens.model.splits import inspected
 from torchlens.model.theory import Theory
-from torchlens.model.wiener import MAX_STEPS, DataSystem, SkySystem, Whitened, WienerFilter, _unweigh
+from torchlens.model.wiener import MAX_STEPS, DataSystem, SkySystem, Whitened, WienerFilter, unweighting
 from torchlens.solvers.cg import conjugate_gradients
 from torchlens.sphere import Engine, checked_lmax, checked_potentials, get_engine, lmax_of, n_alm
 from torchlens.sphere.alm import scale_pairs
@@ -171,7 +171,10 @@ class WienerLayer(Layer):
 
     def _in_data_space(self, data: Tensor, lensing: Lensing) -> WienerFields:
         system = DataSystem(self.filter, lensing)
-        target, sky = multiply(system.root @ _unweigh(self.noise), data), multiply(0 * system.spectra, data)
+        target, sky = (
+            multiply(system.root @ unweighting(self.noise), data),
+            multiply(0 * system.spectra, data),
+        )
         value = self._root(system, lambda u: target - system.backward(u, system.forward(u)), target, sky)
         return WienerFields(system.forward(value), multiply(system.root, value))
 

@@ -79,7 +79,9 @@ class WienerFilter:
         """Filter a batch of `N^-1 d`. `start`, an earlier state, is overwritten."""
         noise = self.noise
         if isinstance(noise, IsotropicNoise) and lensing.phi is None:
-            residual = multiply(isotropic_filter(self.spectra, noise.inverse_power) @ _unweigh(noise), data)
+            residual = multiply(
+                isotropic_filter(self.spectra, noise.inverse_power) @ unweighting(noise), data
+            )
             return Filtered(multiply(self.spectra, residual), residual, None, [0] * len(data))
         tolerance /= 1 if isinstance(noise, IsotropicNoise) else AT_EDGES
         system = (DataSystem if self.in_data_space else SkySystem)(self, lensing)
@@ -94,7 +96,7 @@ class WienerFilter:
         return Preconditioner(self.noise, self.design)
 
 
-def _unweigh(noise: Noise) -> NDArray:
+def unweighting(noise: Noise) -> NDArray:
     """From `N^-1 d` to `d / b`."""
     return diagonal(noise.used / np.where(noise.used, noise.level * noise.transfer, 1))
 
@@ -178,7 +180,7 @@ class DataSystem(Whitened):
         self.white_noise = self.root @ power(diagonal(self.noise.inverse_power), -1) @ self.root
 
     def solve(self, data: Tensor, tolerance: float, start: Tensor | None) -> Filtered:
-        descent = multiply(self.root @ _unweigh(self.noise), data)
+        descent = multiply(self.root @ unweighting(self.noise), data)
         if start is None:
             value, image = torch.zeros_like(data), multiply(0 * self.spectra, data)
         else:
