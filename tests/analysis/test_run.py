@@ -1,5 +1,6 @@
 import itertools
 import os
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import healpy as hp
@@ -9,6 +10,8 @@ import torch
 
 import torchlens as tl
 from skies import cap, correlation, small
+from torchlens.analysis.run import Run
+from torchlens.analysis.worker import perform
 from torchlens.io import write_alm, write_map
 
 K = 80
@@ -100,6 +103,28 @@ def test_shards_add_up_to_the_whole_run(tmp_path):
     before = finished(tmp_path)
     assert (tl.run(config(tmp_path))["qe-cross"].values == whole["qe-cross"].values).all()
     assert not new_kinds(tmp_path, before)
+
+
+def test_the_parent_and_its_workers_take_turns_on_the_card(tmp_path, monkeypatch):
+    events = []
+
+    @contextmanager
+    def started(_):
+        events.append("workers start")
+        yield
+        events.append("workers end")
+
+    def distribute(client, store, marker, job, tasks, advance):
+        for task in tasks:
+            perform(store, job, task)
+
+    monkeypatch.setattr("torchlens.analysis.cluster.started", started)
+    monkeypatch.setattr("torchlens.analysis.cluster.distribute", distribute)
+    monkeypatch.setattr(Run, "_write_maps", lambda *_: events.append("maps"))
+    engine = tl.sphere.get_engine("cpu")
+    monkeypatch.setattr(engine, "release", lambda: events.append("release"), raising=False)
+    tl.run(config(tmp_path, rdn0_simulations=0, n1_simulations=0), workers=1, device="cpu")
+    assert events == ["release", "workers start", "workers end", "maps"]
 
 
 def test_the_users_simulations_are_the_same_from_files_and_from_a_function(tmp_path):

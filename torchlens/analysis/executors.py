@@ -40,10 +40,11 @@ class Executor:
         self.store, self.scheduler, self.shard = store, scheduler, shard
         self._cluster = None if workers is None and scheduler is None else _import_cluster()
         self._environments = self._cluster.environments(workers, device) if self._cluster and workers else []
-        self._stack = ExitStack()
+        self._stack, self._workers = ExitStack(), ExitStack()
 
     def __enter__(self) -> Self:
         self._marker: Path = self._stack.enter_context(self.store.in_use())
+        self._stack.enter_context(self._workers)
         return self
 
     def __exit__(self, *failure: Any) -> None:
@@ -64,11 +65,16 @@ class Executor:
             else:
                 self._cluster.distribute(self._client, self.store, self._marker, job, missing, advance)
 
+    def dismiss(self) -> None:
+        """End the local workers, or leave the joined cluster. Later tasks get new ones."""
+        vars(self).pop("_client", None)
+        self._workers.close()
+
     @cached_property
     def _client(self) -> Any:
         cluster = _import_cluster()
         client = cluster.joined(self.scheduler) if self.scheduler else cluster.started(self._environments)
-        return self._stack.enter_context(client)
+        return self._workers.enter_context(client)
 
 
 def _import_cluster() -> Any:

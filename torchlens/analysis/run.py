@@ -104,6 +104,8 @@ class Run:
                 "free. Lower `[reconstruction] lmax_phi`, list fewer estimators or choose another `output`."
             )
         with Executor(store, workers, scheduler, shard, self.config.device) as executor:
+            if workers or scheduler:
+                self._vacate_card()
             executor.run(job, self._contents, shared=True)
             plan = self._plan()
             # RDN0 and skies alternate, so that an early estimate of the time left has seen both.
@@ -113,7 +115,14 @@ class Run:
             executor.run(job, [job.data], shared=True)
             for tasks in [rest] if shard is None else [plan.skies, plan.draws, plan.n1]:
                 executor.run(job, tasks)
+            executor.dismiss()  # the maps are made on the first worker's card
             return None if shard is not None else self._collect(plan)
+
+    def _vacate_card(self) -> None:
+        """Reading the data left tables on the card that a worker is about to use."""
+        engine = self.work.reconstructor.engine
+        if hasattr(engine, "release"):
+            engine.release()
 
     def _plan(self) -> Plan:
         job, section = self.job, self.config.run
