@@ -25,10 +25,17 @@ def kernel(function: Callable) -> Any:
 
 
 def launch(function: Any, grid: tuple[int, ...], *arguments: Tensor | int, **constants: Any) -> None:
-    """Run on the card that holds the first argument. Complex tensors arrive as pairs of reals."""
-    values = [torch.view_as_real(a) if isinstance(a, Tensor) and a.is_complex() else a for a in arguments]
+    """Run on the card that holds the first argument."""
+    values = [_plain(argument) for argument in arguments]
     with torch.cuda.device_of(values[0]):
-        function[grid](*values, **constants)
+        function[tuple(map(int, grid))](*values, **{name: _plain(value) for name, value in constants.items()})
+
+
+def _plain(value: Any) -> Any:
+    """Triton knows neither complex tensors, which it gets as pairs of reals, nor NumPy's numbers."""
+    if isinstance(value, Tensor) and value.is_complex():
+        return torch.view_as_real(value)
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def upload(values: np.ndarray, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -262,6 +262,31 @@ def test_tables_keep_to_their_budget():
     assert list(tables.kept) == ["first", "third"] and tables.nbytes == 80
 
 
+def test_an_h100_keeps_the_tables_of_a_run_from_sky_to_sky():
+    tables = module.Tables(int(module.TABLE_SHARE * 78 * module.GIB))
+    make = Mock(return_value=[torch.empty(2 * module.GIB, dtype=torch.uint8, device="meta")])
+    for key in [*range(10), *range(10)]:
+        tables.get(key, make)
+    assert make.call_count == 10
+
+
+def test_released_tables_are_built_again(engine):
+    alm, _, _ = inputs(GRIDS["gauss"], LMAX, 2, 1)
+    rings = engine.rings(GRIDS["gauss"], LMAX)
+    before = rings.synthesis(alm, 2)
+    engine.release()
+    assert engine.tables.nbytes == 0
+    assert torch.equal(rings.synthesis(alm, 2), before)
+
+
+def test_numpy_integers_serve_as_spin_and_lmax():
+    engine, grid = module.TritonEngine(DEVICE, "single"), GRIDS["ragged"]
+    alm, maps, step = inputs(grid, 5, 2, 1)
+    for kind in (np.int64, np.int32, int):  # the last finds the tables that the first left
+        assert_matches(engine, lambda e, kind=kind: e.rings(grid, kind(5)), alm, maps, kind(2))
+        assert_matches(engine, lambda e, kind=kind: e.displaced(grid, kind(5), step), alm, maps, kind(2))
+
+
 def test_workspace_covers_a_deflection(engine):
     lmax = 2000 if CARD else 31
     engine.tables.kept.clear()

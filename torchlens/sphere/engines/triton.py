@@ -28,7 +28,7 @@ MAX_LMAX = 16383  # a cell of the oversampled grid is two 16-bit numbers
 MAX_PIXELS = 2**31 - 1
 MAX_BATCH = 4096
 BATCH_BYTES = 2 * GIB  # past this much work the card is full, and a larger batch only takes memory
-TABLE_BYTES = 14 * GIB
+TABLE_SHARE = 1 / 3  # of the card: each sky of a run at lmax 4000 goes through 18 GiB of tables
 MAX_TABLES = 256
 TOLERANCE = {"single": 2e-5, "double": 1e-9}
 
@@ -178,14 +178,14 @@ class TritonEngine(Engine):
         super().__init__(device, precision)
         self.like = torch.empty(0, dtype=self.complex, device=device)
         card = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 4 * GIB
-        self.tables = Tables(min(TABLE_BYTES, card // 4))
+        self.tables = Tables(int(TABLE_SHARE * card))
         self._check()
 
     def rings(self, grid: Grid, lmax: int, weighted: bool = False) -> Transform:
-        return TritonRings(self, grid, lmax, weighted)
+        return TritonRings(self, grid, int(lmax), weighted)
 
     def _displaced(self, grid: Grid, lmax: int, displacement: Tensor) -> Transform:
-        return TritonDeflection(self, grid, lmax, displacement)
+        return TritonDeflection(self, grid, int(lmax), displacement)
 
     def deflection_scratch(self, lmax: int) -> int:
         """Bytes for each map in a batch: the modes, and the oversampled grid before, in and after its FFT."""
@@ -212,6 +212,13 @@ class TritonEngine(Engine):
             stop = start + max(1, min(size, count - start) // 2 * 2)
             yield slice(start, stop)
             start = stop
+
+    def release(self) -> None:
+        """Give the tables, and all that torch has cached, back to the card for another process."""
+        self.tables.kept.clear()
+        if self.device.type == "cuda":
+            torch.backends.cuda.cufft_plan_cache[self.device].clear()
+            torch.cuda.empty_cache()
 
     def _check(self) -> None:
         """Compare with ducc0 once, so that an untested card or compiler gives an error, not a wrong map."""
