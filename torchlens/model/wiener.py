@@ -22,10 +22,15 @@ from torchlens.model.fields import Lensing, diagonal, mixed, multiply, power, sp
 from torchlens.model.noise import IsotropicNoise, Noise
 from torchlens.model.preconditioner import Preconditioner
 from torchlens.model.theory import Theory
+from torchlens.model.unlensing import Unlensing
 from torchlens.solvers.cg import Solution, System, conjugate_gradients
 from torchlens.sphere import dot
 
 MAX_STEPS = 3000
+# The chi^2 of an E mode that only lensing brings into its range, above which the system for x is slow.
+SHARP_EDGE = 2.5
+# Lensing B over the noise, above which the system for r gains time by delensing in its preconditioner.
+WORTH_DELENSING = 1.2
 # The pixel filter's errors gather at the mask's edges, where they are this much above their rms.
 AT_EDGES = 3
 
@@ -59,11 +64,13 @@ class WienerFilter:
         self.noise, self.lmax_sky = noise, lmax_sky
         self.spectra = theory.matrix(kind, noise.components, lmax_sky)
         self.b_modes = "b" in noise.components and bool(self.spectra[:, -1, -1].any())
-        lensed = theory.matrix("lensed", noise.components, noise.lmax)
+        self.lensed = lensed = theory.matrix("lensed", noise.components, noise.lmax)
         self.lensed_filter = isotropic_filter(lensed, noise.inverse_power)
-        # Unlensed T below lmin is seen only through lensing, which makes the system for x slow. That
-        # for r is slow where lensing B modes stand far above the noise.
-        self.in_data_space = isinstance(noise, IsotropicNoise) and "t" in noise.components
+        # Modes outside the ranges are seen only through lensing. Where they stand far above the noise, as T
+        # below lmin always does, the system for x is slow.
+        self.in_data_space = isinstance(noise, IsotropicNoise) and (
+            "t" in noise.components or self._edge_chi2(theory.phi) > SHARP_EDGE
+        )
 
         ell = np.arange(noise.lmax + 1)
         slopes = np.diagonal(lensed, 0, 1, 2).T @ ((2 * ell + 1) * ell * (ell + 1) / (4 * np.pi))
@@ -94,6 +101,13 @@ class WienerFilter:
     @cached_property
     def preconditioner(self) -> Preconditioner:
         return Preconditioner(self.noise, self.design)
+
+    def _edge_chi2(self, potential: NDArray) -> float:
+        """Roughly, that of the E modes at the ends of their range when they are deflected."""
+        big_l, ends = np.arange(len(potential)), np.array(self.noise.experiment.limits("e"))
+        variance = (2 * big_l + 1) * big_l * (big_l + 1) @ potential / (8 * np.pi)
+        moved = np.minimum(variance * ends * (ends - 1), 1)
+        return float((moved * self.spectra[ends, -2, -2] * self.noise.inverse_power[-2, ends]).max())
 
 
 def unweighting(noise: Noise) -> NDArray:
@@ -194,3 +208,31 @@ class DataSystem(Whitened):
 
     def backward(self, p: Tensor, image: Tensor) -> Tensor:
         return multiply(self.white_noise, p, multiply(self.root, self.lensing(image)))
+
+    def precondition(self, residual: Tensor) -> Tensor:
+        return self._preconditioner(residual)
+
+    @cached_property
+    def _preconditioner(self) -> Callable[[Tensor], Tensor]:
+        """W takes lensing B for noise. Where that is far off, polarisation is filtered on the unlensed sky."""
+        noise, lensed = self.noise, self.wiener.lensed[:, -2:, -2:]
+        if self.lensing.phi is None or "b" not in noise.components:
+            return super().precondition
+        if (lensed[:, 1, 1] * noise.inverse_power[-1]).max() < WORTH_DELENSING:
+            return super().precondition
+        # Lensing carries modes past the ranges' upper ends, and they must keep their weight there.
+        ell, ends = np.arange(len(self.spectra)), [noise.experiment.limits(c)[1] for c in "eb"]
+        rows = zip(noise.inverse_power[-2:], ends, strict=True)
+        extended = np.array([row[np.minimum(ell, end)] for row, end in rows])
+        unlensed = isotropic_filter(self.spectra[:, -2:, -2:], extended)
+        unwhiten = power(self.wiener.lensed_filter, -0.5)[:, -2:]
+        # What is left is T, given E.
+        polarised = unwhiten.mT @ isotropic_filter(lensed, noise.inverse_power[-2:]) @ unwhiten
+        rest = np.eye(len(noise.components)) - polarised
+        unlensing = Unlensing(self.lensing, "eb", noise.lmax)
+
+        def delensed(residual: Tensor) -> Tensor:
+            filtered = multiply(unlensed, unlensing(multiply(unwhiten, residual)))
+            return multiply(rest, residual, multiply(unwhiten.mT, unlensing.adjoint(filtered)))
+
+        return delensed
