@@ -214,7 +214,7 @@ class DataSystem(Whitened):
 
     @cached_property
     def _preconditioner(self) -> Callable[[Tensor], Tensor]:
-        """W takes lensing B for noise. Where that is far off, polarisation is filtered on the unlensed sky."""
+        """W takes lensing B for noise. Where that is far off, E and B are filtered on the unlensed sky."""
         noise, lensed = self.noise, self.wiener.lensed[:, -2:, -2:]
         if self.lensing.phi is None or "b" not in noise.components:
             return super().precondition
