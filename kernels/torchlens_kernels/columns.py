@@ -24,6 +24,8 @@ def _exchange(
     n_rows: tl.int32,
     lmax: tl.int32,
     spin: tl.int32,
+    repeats: tl.int32,
+    n_alm: tl.int32,
     SCALAR: tl.constexpr,
     MAPS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -45,8 +47,8 @@ def _exchange(
     ell = tl.maximum(m, spin) + rank
     live = inside & (ell <= lmax)
     norm = tl.sqrt(tl.load(steps + 2 * row, live, 0))
-    size = (lmax + 1).to(tl.int64) * (lmax + 2)
-    alm += item * (1 if SCALAR else 2) * size + m * (2 * lmax + 1 - m) + 2 * ell
+    size = 2 * n_alm.to(tl.int64)
+    alm += item * (1 if SCALAR else 2) * size + m // repeats * (2 * lmax + 2 - repeats - m) + 2 * ell
     columns += ((item // MAPS) * n_rows * MAPS + item % MAPS) * WIDTH
     own = columns + row * (MAPS * WIDTH)
     flip, south = 1 - 2 * (m & 1), 1 - 2 * ((ell + spin) & 1)
@@ -89,7 +91,7 @@ def exchange(table: Recurrence, alm: Tensor, columns: Tensor, adjoint: bool) -> 
         _exchange,
         (triton.cdiv(table.n_rows, rows), len(alm)),
         *(alm, columns, table.steps, table.orders, table.opposite, table.owners, table.first_block),
-        *(table.n_rows, table.lmax, table.spin),
+        *(table.n_rows, table.lmax, table.spin, table.repeats, table.n_alm),
         SCALAR=table.spin == 0,
         MAPS=columns.shape[2],
         WIDTH=columns.shape[3],

@@ -271,7 +271,7 @@ class Legendre(Recurrence):
     def adjoint(self, modes: Tensor, curl: bool = True) -> Tensor:
         columns = torch.zeros(self._columns(len(modes), curl), dtype=self.dtype, device=self.device)
         self._sum(_adjoint, 1, modes, columns)
-        alm = modes.new_zeros(len(modes), 2 if self.spin else 1, (self.lmax + 1) * (self.lmax + 2) // 2)
+        alm = modes.new_zeros(len(modes), 2 if self.spin else 1, self.n_alm)
         exchange(self, alm, columns, adjoint=True)
         return alm
 

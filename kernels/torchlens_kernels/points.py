@@ -66,6 +66,11 @@ def _plan(
     n_rings: tl.int32,
     longest: tl.int32,
     npix: tl.int32,
+    wedges: tl.int32,
+    repeats: tl.int32,
+    circle: tl.int32,
+    top: tl.int32,
+    last: tl.int32,
     fine: tl.int32,
     TILE: tl.constexpr,
     RINGS: tl.constexpr,
@@ -95,11 +100,12 @@ def _plan(
     bend = versine * (east * x - down * cos * y) - sinc * sin * y
     cos_gamma, sin_gamma = x - east * bend, cos * y + down * bend
 
-    row = _angle(z, rho) * fine / (2 * PI)
-    turns = (tl.load(angles + 3 * ring + 2, live, 0) + _angle(x, y)) / (2 * PI) + step.to(tl.float64) / nphi
+    row = _angle(z, rho) * circle / (2 * PI) - top
+    turns = (tl.load(angles + 3 * ring + 2, live, 0) + _angle(x, y)) / (2 * PI)
+    turns = (turns + step.to(tl.float64) / (nphi * wedges)) * repeats
     column = (turns - tl.floor(turns)) * fine
     # A NaN displacement must spoil its own pixel only, and stay inside the grid.
-    i = tl.minimum(tl.maximum(tl.where(row == row, row, 0).to(tl.int32), 0), fine // 2)
+    i = tl.minimum(tl.maximum(tl.where(row == row, row, 0).to(tl.int32), 0), last)
     j = tl.minimum(tl.maximum(tl.where(column == column, column, 0).to(tl.int32), 0), fine - 1)
     tl.store(cells + pixel, (i << 16) | j, live)
     tl.store(tiles + pixel, i // TILE * (fine // TILE) + j // TILE, live)
@@ -252,21 +258,35 @@ def _spread(
 class Pixels:
     """A grid's rings on the device."""
 
-    def __init__(self, theta: np.ndarray, nphi: np.ndarray, phi0: np.ndarray, device: torch.device) -> None:
+    def __init__(
+        self, theta: np.ndarray, nphi: np.ndarray, phi0: np.ndarray, wedges: int, device: torch.device
+    ) -> None:
+        self.wedges = wedges
         self.angles = upload(np.stack([np.sin(theta), np.cos(theta), phi0], 1), device, torch.float64)
         self.lengths = upload(nphi, device, torch.int32)
         self.starts = upload(np.cumsum(nphi) - nphi, device, torch.int64)
         self.longest = int(nphi.max())
 
 
-class Points:
-    """The pixels moved by a `(2, npix)` displacement, placed on an oversampled grid of this shape."""
+class FineGrid(NamedTuple):
+    """The oversampled grid. Its columns span one of the sky's `repeats` periods in longitude."""
 
-    def __init__(self, pixels: Pixels, displacement: Tensor, shape: tuple[int, int]) -> None:
-        self.shape, self.npix = shape, displacement.shape[1]
-        self.window, fine = WINDOWS[displacement.dtype], shape[1]
+    circle: int  # rows that would go round a whole meridian
+    top: int  # the first of those rows that the grid has, not counting the window's margin
+    height: int
+    columns: int
+    repeats: int
+
+
+class Points:
+    """The pixels moved by a `(2, npix)` displacement, placed on an oversampled grid."""
+
+    def __init__(self, pixels: Pixels, displacement: Tensor, grid: FineGrid) -> None:
+        self.shape, self.npix = (grid.height, grid.columns), displacement.shape[1]
+        self.window, fine = WINDOWS[displacement.dtype], grid.columns
+        last = grid.height - self.window.width
         self.tile = tile(self.window.tile, fine // 2 if fine <= 256 else self.window.tile)
-        self.tiles = fine // 2 // self.tile + 1, fine // self.tile
+        self.tiles = last // self.tile + 1, fine // self.tile
         self.cells = displacement.new_empty(self.npix, dtype=torch.int32)
         self.details = displacement.new_empty(self.npix, 4)
         tiles, n_rings = torch.empty_like(self.cells), len(pixels.lengths)
@@ -277,7 +297,8 @@ class Points:
             _plan,
             (triton.cdiv(n_rings, rings) * triton.cdiv(pixels.longest, steps),),
             *(self.cells, tiles, self.details, displacement.contiguous()),
-            *(pixels.angles, pixels.lengths, pixels.starts, n_rings, pixels.longest, self.npix, fine),
+            *(pixels.angles, pixels.lengths, pixels.starts, n_rings, pixels.longest, self.npix),
+            *(pixels.wedges, grid.repeats, grid.circle, grid.top, last, fine),
             TILE=self.tile,
             RINGS=rings,
             PIXELS=steps,

@@ -90,9 +90,9 @@ def padded_rings(count: int, dtype: torch.dtype) -> int:
     return triton.cdiv(count, size) * size
 
 
-def table_bytes(count: int, lmax: int, dtype: torch.dtype) -> int:
+def table_bytes(count: int, lmax: int, dtype: torch.dtype, repeats: int = 1) -> int:
     """The size of a spin field's `Recurrence` on this many northern rings, to a few per cent."""
-    degrees = lmax + 1 - abs(np.arange(-lmax, lmax + 1))
+    degrees = lmax + 1 - abs(signed_orders(np.arange(0, lmax + 1, repeats), 2))
     seeds = int(np.ceil(degrees / DEGREES_PER_SEED[dtype]).sum())
     each_ring = 2 * dtype.itemsize * seeds + 2 * degrees.size
     return padded_rings(count, dtype) * each_ring + 2 * dtype.itemsize * int((degrees + 16).sum())
@@ -111,11 +111,20 @@ class Recurrence:
 
     Each order owns whole blocks of rows, a row for each degree from `max(|m|, spin)`. Spare blocks
     of zeros follow the last. Tiles of rings are skipped together, so theta should fall steadily.
+    The alm hold every order that is a multiple of `repeats`.
     """
 
     def __init__(
-        self, theta: np.ndarray, m: np.ndarray, lmax: int, spin: int, device: torch.device, dtype: torch.dtype
+        self,
+        theta: np.ndarray,
+        m: np.ndarray,
+        lmax: int,
+        spin: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        repeats: int = 1,
     ) -> None:
+        self.repeats, self.n_alm = repeats, int(np.arange(lmax + 1, 0, -repeats).sum())
         self.lmax, self.spin, self.device, self.dtype = lmax, spin, device, dtype
         # A function grows too little in 32 degrees for its seed to underflow float32.
         self.block = tile(32, 32 if lmax > 256 else 8)

@@ -175,7 +175,10 @@ class Bundle:
 
 
 class Rings:
-    """All rings of a grid, in a few bundles. One serves every spin above 0."""
+    """All rings of a grid, in a few bundles. One serves every spin above 0.
+
+    The sky has every order that is a multiple of `repeats`, and the pixels cover 1 / `wedges` of each ring.
+    """
 
     def __init__(
         self,
@@ -186,13 +189,15 @@ class Rings:
         lmax: int,
         scalar: bool,
         like: Tensor,
+        repeats: int = 1,
+        wedges: int = 1,
     ) -> None:
         north, slots = mirror_pairs(theta, like.dtype.to_real())
-        m = signed_orders(np.arange(lmax + 1), not scalar)
+        m, phi0 = signed_orders(np.arange(0, lmax + 1, repeats) // wedges, not scalar), phi0 * wedges
         self.shape = m.size, 2 * padded_rings(north.size, like.dtype.to_real())
         self.dtype, self.bundles = like.dtype, []
         # Past the turning point the harmonics decay over l^(1/3) orders: here to below 1e-16.
-        reach = np.minimum(lmax * np.sin(theta) + 12 * lmax ** (1 / 3) + 16, lmax).astype(int)
+        reach = np.minimum(lmax * np.sin(theta) + 12 * lmax ** (1 / 3) + 16, lmax).astype(int) // wedges
         _, kind, counts = np.unique(np.stack([nphi, phi0]), axis=1, return_inverse=True, return_counts=True)
         common = counts > (0 if counts.size <= MAX_SHARED_SHAPES else theta.size / (4 * MAX_SHARED_SHAPES))
         shared = common[kind.ravel()] & (2 * reach < MAX_FOLDS * nphi)

@@ -6,7 +6,7 @@ from scipy import stats
 
 import torchlens as tl
 from skies import cap, small
-from torchlens.model.random import white_alm, white_maps
+from torchlens.model.random import white_alm, white_pixels
 from torchlens.sphere import get_engine, resize, spectrum
 
 CPU = get_engine("cpu")
@@ -21,7 +21,9 @@ def ratio(measured, expected, lmin=10):
 def test_draws_are_independent_unit_normals():
     alm = white_alm(("a", 1), 2, 300, CPU)[0]
     values = np.array([part.numpy() for row in alm[:, 301:] * 2**0.5 for part in (row.real, row.imag)])
-    values = np.vstack([values, white_maps(("a", 1), 1, (values.shape[1],), CPU), np.roll(values[0], 1)])
+    values = np.vstack(
+        [values, white_pixels(("a", 1), 1, [slice(0, values.shape[1])], CPU), np.roll(values[0], 1)]
+    )
     assert all(stats.kstest(row, "norm").pvalue > 1e-3 for row in values)
     np.testing.assert_allclose(np.cov(values), np.eye(6), atol=0.025)
     assert not alm[:, :301].imag.any() and alm[:, :301].real.std() == pytest.approx(1, abs=0.1)

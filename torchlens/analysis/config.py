@@ -233,6 +233,7 @@ class ReconstructionSection(Section):
     mean_field: bool | File = True
     mean_field_sims: int | None = None
     map_mean_field_sims: int | None = None
+    whole_sphere: bool | None = None
 
 
 class RunSection(Section):

@@ -157,8 +157,8 @@ class Measuring:
         rec, data, keep = self.work.reconstructor, self.work.data, self.config.run.keep_kappa
         if contents is None:
             key = ("run", self.config.run.sim_seed, index)
-            sky, phi = self._mocks.simulator.lensed_sky(key)
-            data = replace(data, weighted=self._mocks.splits(sky, key, data.weights))
+            sky, phi = self._whole_skies.simulator.lensed_sky(key)
+            data = replace(data, weighted=self._whole_skies.splits(sky, key, data.weights))
             phi = resize(phi, rec.settings.lmax_phi)
             del sky
         else:
@@ -277,6 +277,10 @@ class Measuring:
     def partners(self) -> dict[str, Partners]:
         posterior, residual = self.work.data.estimators.posterior, self.shared.get("residual")
         return {name: Partners(posterior, self._mocks, name, residual) for name in self.config.estimators}
+
+    @cached_property
+    def _whole_skies(self) -> Mocks:
+        return self._mocks.unrepeated()
 
     @cached_property
     def _mocks(self) -> Mocks:

@@ -69,9 +69,9 @@ class Reconstruction:
         self.experiment, self.pixels, self.frame = found.experiment, found.pixels, found.frame
         self.descriptions = found.descriptions
         self._true_kappa = stored_truth(config) if found.sky is None else found.sky.kappa.cpu()
-        sims = section.given("mean_field_sims", "map_mean_field_sims")
+        own = section.given("mean_field_sims", "map_mean_field_sims", "whole_sphere")
         self.reconstructor = Reconstructor(
-            theory, self.experiment, **config.settings, **sims, **config.backend
+            theory, self.experiment, **config.settings, **own, **config.backend
         )
         if any(name.startswith("map") for name in config.estimators):
             self.reconstructor.settings.require_map()
@@ -224,4 +224,4 @@ class Reconstruction:
     def _sampler(self) -> Sampler:
         lmax = self.reconstructor.settings.lmax_phi
         pixels = self.pixels or healpix_for(lmax)
-        return pixels.sampler(self.reconstructor.engine, min(lmax, pixels.lmax), pixel_window=False)
+        return pixels.sampler(self.reconstructor.engine.whole, min(lmax, pixels.lmax), pixel_window=False)

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from torchlens.estimators.mean_field import Estimators
@@ -36,7 +35,10 @@ class Cost:
 
 def reduction_memory(engine: Engine, experiment: Experiment, pixels: Pixels | None, n_splits: int) -> int:
     """Bytes needed to turn splits into alm."""
-    alm, maps = 2 * n_alm(experiment.lmax), 0 if pixels is None else math.prod(pixels.shape)
+    alm, maps = (
+        2 * n_alm(experiment.lmax, engine.patch.repeats),
+        0 if pixels is None else math.prod(pixels.shape),
+    )
     return len(experiment.components) * ((2 * n_splits + 4) * alm + 4 * maps) * engine.real.itemsize
 
 
@@ -53,14 +55,16 @@ def estimate_memory(
     if experiment.pixel_filter and experiment.pixels is not None:
         vectors += 8 * count * n_legs
         reals += 3 * count * math.prod(experiment.pixels.shape)
-    return (2 * n_alm(lmax) * vectors + reals) * engine.real.itemsize + engine.workspace(rings, lmax)
+    return (
+        2 * n_alm(lmax, engine.patch.repeats) * vectors + reals
+    ) * engine.real.itemsize + engine.workspace(rings, lmax)
 
 
 def seconds_needed(estimators: Estimators, n_splits: int, names: list[str], pairs: bool) -> float:
     """Scaled from one ring transform, and one weighting by the noise, timed on this machine."""
     noise, settings = estimators.posterior.noise, estimators.posterior.settings
     engine, experiment = noise.engine, noise.experiment
-    alm = torch.ones(1, len(noise.components), n_alm(noise.lmax), dtype=engine.complex, device=engine.device)
+    alm = engine.zeros((1, len(noise.components)), noise.lmax) + 1
     rings = engine.rings(engine.lensing_grid(int(COARSE_GRID * settings.lmax_unlensed)), noise.lmax)
     transform = _timed(lambda: by_spin(rings.synthesis, alm, noise.components))
     weighing = _timed(lambda: noise.weigh(alm)) + 2 * transform * experiment.pixel_filter

@@ -19,6 +19,7 @@ from torchlens.model.experiment import Experiment
 from torchlens.model.random import white_alm
 from torchlens.model.splits import Data
 from torchlens.sphere import almxfl, lmax_of, resize, spectrum
+from torchlens.sphere.copies import one_copy
 
 # By default a template is for the B modes below this multipole of the real sky.
 LMIN_B = 200
@@ -69,8 +70,8 @@ def delens(
     noise, wiener = posterior.noise, posterior.map_filter
     lensing = posterior.lensing(wiener, potentials, COARSE_GRID)
     sky = wiener.solve(coadd.data[:, : len(noise.components)], lensing, SKY_ERROR).sky
-    fields = dict(zip(noise.components, resize(sky[0], noise.lmax), strict=True))
-    template = lensing(sky)[0, -1].clone() if "b" in fields else None
+    fields = dict(zip(noise.components, one_copy(noise.engine, resize(sky[0], noise.lmax)), strict=True))
+    template = one_copy(noise.engine, lensing(sky)[0, -1].clone()) if "b" in fields else None
     return Delensed(fields.get("t"), fields.get("e"), template, noise.experiment.limits("b")[0])
 
 

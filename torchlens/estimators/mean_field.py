@@ -146,7 +146,7 @@ class Estimators:
             **dict.fromkeys(("ivar", "mask", "filter", "stripes")),
             **{"noise_curve_t": curves[0], "noise_curve_p": curves[-1], "knee_t": 0, "knee_p": 0},
         )
-        even = IsotropicNoise(experiment, noise.engine, None)
+        even = IsotropicNoise(experiment, noise.engine.on(noise.engine.patch.all_rings), None)
         return Estimators(Posterior(posterior.theory, even, posterior.settings), 0, 0)
 
     @cached_property

@@ -19,6 +19,7 @@ from torchlens.model.mocks import Mocks
 from torchlens.model.random import Key, white_alm
 from torchlens.model.wiener import Filtered, isotropic_filter
 from torchlens.sphere import almxfl, resize, spectrum
+from torchlens.sphere.alm import repeated
 
 # What the MAP's filter may leave in a gradient here, in posterior standard deviations per mode.
 MAP_ERROR = 0.03
@@ -80,6 +81,7 @@ class Realisation:
         if potential is None:
             self.form, self.error, self.response = posterior.undeflected(), QE_ERROR, posterior.qe_response
         else:
+            potential = repeated(potential, data.noise.engine.patch.repeats)
             self.form, self.error = posterior.deflected(potential, COARSE_GRID), MAP_ERROR
             weights = posterior.wiener_weights(curl=potential.ndim == 2)
             self.response = weights * reciprocal(posterior.priors[: len(weights)] * (1 - weights))

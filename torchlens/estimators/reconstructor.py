@@ -31,7 +31,10 @@ from torchlens.model.splits import Data, about_cleaned, inspected, inspected_twi
 from torchlens.model.theory import Theory
 from torchlens.model.wiener import Filtered, WienerFilter
 from torchlens.sphere import almxfl, get_engine, lmax_of
+from torchlens.sphere.alm import repeated
+from torchlens.sphere.copies import copied, one_copy
 from torchlens.sphere.memory import require_memory
+from torchlens.sphere.patch import Patch
 from torchlens.sphere.pixels import Pixels
 
 
@@ -98,6 +101,7 @@ class Reconstructor:
         curl_prior: float | ArrayLike = CURL_PRIOR,
         mean_field_sims: int = 32,
         map_mean_field_sims: int = 8,
+        whole_sphere: bool = False,
     ) -> None:
         experiment.require_same_sky(theory)
         lmax = experiment.lmax
@@ -121,7 +125,9 @@ class Reconstructor:
             bool(curl),
             checked_curl_prior(curl_prior, theory, lmax_phi),
         )
-        self.engine = get_engine(device, engine, precision)
+        # The isotropic filter is not local, so it would mix the copies of a field.
+        patch = experiment.patch if experiment.pixel_filter and not whole_sphere else Patch()
+        self.engine = get_engine(device, engine, precision).on(patch)
         self._last: tuple[Pixels | None, NDArray | None, Estimators] | None = None
 
     def prepare(
@@ -187,10 +193,10 @@ class Reconstructor:
         given = self._given(mean_field)
         raw, mean = data.estimators.quadratic(self._legs(data, cross, subset, None), given)
         posterior = data.estimators.posterior
-        phi, curl = almxfl(raw, reciprocal(posterior.qe_response))
-        means = (None, None) if mean is None else almxfl(mean, reciprocal(posterior.qe_response))
-        wiener = almxfl(raw[0], posterior.qe_variance)
-        delens = self._delens(data, subset, wiener, None, given is not False)
+        delens = self._delens(data, subset, almxfl(raw[0], posterior.qe_variance), None, given is not False)
+        phi, curl = self._whole(almxfl(raw, reciprocal(posterior.qe_response)))
+        means = (None, None) if mean is None else self._whole(almxfl(mean, reciprocal(posterior.qe_response)))
+        wiener = almxfl(phi, posterior.qe_response[0] * posterior.qe_variance)
         return Estimate(
             phi, wiener, posterior.qe_response[0], curl, means[0], curl_mean_field=means[1], delens=delens
         )
@@ -221,9 +227,11 @@ class Reconstructor:
         maximum, mean, history = data.estimators.maximum(chosen, plan, given)
         del chosen
         weights = data.estimators.posterior.wiener_weights(plan.curl)
-        rows = torch.atleast_2d(maximum)
+        rows = self._whole(torch.atleast_2d(maximum))
         normalised = almxfl(rows, reciprocal(weights))
-        means = (None, None) if mean is None else almxfl(torch.atleast_2d(mean), reciprocal(weights))
+        means = (
+            (None, None) if mean is None else almxfl(self._whole(torch.atleast_2d(mean)), reciprocal(weights))
+        )
         delens = self._delens(data, subset, maximum, plan, given is not False)
         found = Estimate(normalised[0], rows[0], weights[0], None, means[0], history, delens=delens)
         if not plan.curl:
@@ -269,10 +277,11 @@ class Reconstructor:
         subset: Sequence[int] | None = None,
     ) -> Tensor:
         """The gradient of the quadratic term of ln L at phi, with the Wiener filter converged."""
-        potential = self._potential(phi, "phi")
+        potential = copied(self.engine, self._potential(phi, "phi"))
         data = self.prepare(splits)
         chosen = self._legs(data, cross, subset, Recipe.named("paper").oversampling)
-        return data.estimators.posterior.gradient(chosen, potential, CONVERGED[self.engine.precision])[0]
+        found = data.estimators.posterior.gradient(chosen, potential, CONVERGED[self.engine.precision])
+        return one_copy(self.engine, found[0])
 
     def large_scale_b(self, splits: ArrayLike | Tensor) -> LargeScaleB:
         """The B modes below those that delensing uses, whose `power(template)` is what a template leaves."""
@@ -311,6 +320,7 @@ class Reconstructor:
             device=engine.device,
             engine=engine.name,
             precision=engine.precision,
+            whole_sphere=True,
         )
 
     def _reduced(self, items: Sequence, own: Experiment, model: Noise | None, wiener: WienerFilter) -> Tensor:
@@ -363,6 +373,14 @@ class Reconstructor:
             self._last = pixels, bad, Estimators(Posterior(self.theory, noise, self.settings), *self.sims)
         return self._last[2]
 
+    def _whole(self, potentials: Tensor) -> Tensor:
+        """As healpy alm. It is the convergence that vanishes away from the data, and so can be cut out."""
+        if self.engine.patch.repeats == 1:
+            return potentials
+        big_l = np.arange(self.settings.lmax_phi + 1.0)
+        laplacian = big_l * (big_l + 1) * (big_l > 1)
+        return almxfl(one_copy(self.engine, almxfl(potentials, laplacian)), reciprocal(laplacian))
+
     def _potential(self, values: ArrayLike | Tensor, name: str) -> Tensor:
         alm = self.engine.tensor(values, complex=True)
         if alm.ndim != 1 or lmax_of(alm) < 2 or not alm.isfinite().all():
@@ -374,8 +392,10 @@ class Reconstructor:
             return mean_field
         rows = self.engine.tensor(mean_field, complex=True)
         if rows.ndim == 2 and len(rows) == 2:
-            return torch.stack([self._potential(row, "Each row of mean_field") for row in rows])
-        return self._potential(rows, "mean_field")
+            rows = torch.stack([self._potential(row, "Each row of mean_field") for row in rows])
+        else:
+            rows = self._potential(rows, "mean_field")
+        return repeated(rows, self.engine.patch.repeats)
 
     def _require_memory(self, needed: int) -> None:
         remedy = "Lower lmax, use fewer splits or single precision, or run on a larger machine."

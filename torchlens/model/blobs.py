@@ -13,7 +13,7 @@ from torchlens.model.design import Design
 from torchlens.model.fields import Lensing, multiply, power
 from torchlens.model.noise import PixelNoise
 from torchlens.sphere import Transform, almxfl, n_alm, resize
-from torchlens.sphere.alm import expand
+from torchlens.sphere.alm import expand, repeating
 from torchlens.sphere.wigner import Angles
 
 # Adds its share of the preconditioned residual to its second argument.
@@ -121,7 +121,8 @@ def _blobs_of(noise: PixelNoise, spin: int, precision: NDArray, level: NDArray) 
     density = 1 / shares.max(1)
     density /= shares @ (modes * (density @ shares))
     limits = np.minimum(limits, noise.lmax).astype(int).tolist()
-    places, blobs = torch.arange(n_alm(limits[0]), device=engine.device), []
+    repeats, blobs = engine.patch.repeats, []
+    places = repeating(torch.arange(n_alm(limits[0], repeats), device=engine.device), repeats)
     for lmax, shape, count in zip(limits, shapes, density, strict=True):
         angles = Angles(2 * lmax + noise.lmax)
         profile = angles.correlation(shape[: lmax + 1], 0, spin) ** 2

@@ -1,5 +1,6 @@
 """Where a survey looked and how deeply: its mask and inverse variance."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,11 @@ class Coverage:
             self.depth = np.resize(depth, len(components))
             if "e" in components:  # Q and U both feed E and B
                 self.depth[-2:] = self.depth[-2:].mean()
+
+    @cached_property
+    def footprint(self) -> tuple[NDArray, NDArray]:
+        """The colatitudes and the longitudes that are observed."""
+        return self.pixels.footprint(self.mask > 0)
 
     @property
     def uniform(self) -> bool:

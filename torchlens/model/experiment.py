@@ -14,6 +14,7 @@ from torchlens.errors import InputError, choose
 from torchlens.model.coverage import Coverage
 from torchlens.model.theory import Theory, shrink_factor
 from torchlens.sphere import Engine
+from torchlens.sphere.patch import Patch
 from torchlens.sphere.pixels import Car, Pixels, Sampler
 
 ARCMIN = np.pi / 180 / 60
@@ -25,6 +26,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "so-tp": {"fields": "TP", "noise_t": 6.0, "beam_fwhm": 1.4, "lmin": 100, "lmax": 3000},
     "s4-p": {"fields": "P", "noise_t": 1.0, "beam_fwhm": 1.0, "lmin": 40, "lmax": 4000},
 }
+# The least distance between the copies of a field: in radians of the real sky, over which the CMB is
+# correlated, and in radians of phase at lmax.
+GAP, GAP_PHASE = np.radians(3), 200.0
 Curve = NDArray | str | os.PathLike
 
 
@@ -128,6 +132,15 @@ class Experiment:
     @property
     def pixel_filter(self) -> bool:
         return self.coverage is not None and self.filter != "isotropic"
+
+    @property
+    def patch(self) -> Patch:
+        """The part of the sphere that holds the observed pixels."""
+        if self.coverage is None:
+            return Patch()
+        return Patch.around(
+            *self.coverage.footprint, min(max(GAP * self.shrink, GAP_PHASE / self.lmax), np.pi)
+        )
 
     @property
     def lmax_unlensed(self) -> int:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchlens.sphere import Engine, Grid, almxfl, lmax_of, n_alm, resize
-from torchlens.sphere.alm import expand
+from torchlens.sphere.alm import expand, zeros
 
 
 def spin_fields(components: str) -> list[tuple[int, slice]]:
@@ -52,7 +52,7 @@ def multiply(matrix: NDArray, alm: Tensor, out: Tensor | None = None) -> Tensor:
     """Apply a matrix at each l, `(lmax + 1, rows, components)`, up to its lmax; add to `out` if given."""
     lmax = len(matrix) - 1
     if out is None:
-        out = alm.new_zeros(len(alm), matrix.shape[1], n_alm(lmax))
+        out = zeros(alm, (len(alm), matrix.shape[1]), lmax)
     for column in np.flatnonzero(matrix.any(axis=(0, 1))):
         source = resize(alm[:, column], lmax)
         for row in np.flatnonzero(matrix[:, :, column].any(0)):
@@ -139,7 +139,7 @@ class Lensing:
     def _through(self, to_map: Callable, to_alm: Callable, alm: Tensor, lmax: int) -> Tensor:
         if self.phi is None:
             return resize(alm, lmax)
-        out = alm.new_empty(*alm.shape[:2], n_alm(lmax))
+        out = alm.new_empty(*alm.shape[:2], n_alm(lmax, self.lensed.repeats))
         for batch in self._batches(len(alm)):
             for spin, part in spin_fields(self.components):
                 out[batch, part] = to_alm(to_map(alm[batch, part], spin), spin)

@@ -13,7 +13,7 @@ from torchlens.model.random import Key
 from torchlens.model.simulation import Simulator
 from torchlens.model.splits import Data
 from torchlens.model.theory import Theory
-from torchlens.sphere import n_alm, resize, spectrum
+from torchlens.sphere import resize, spectrum
 
 # The noise is measured in bands of at least this many modes (2% in power) and this width over l.
 BAND_MODES, BAND_WIDTH = 5000, 0.1
@@ -37,6 +37,13 @@ class Mocks:
         Mocks.__init__(other, self.simulator.theory, self.noise, colour)
         return other
 
+    def unrepeated(self) -> Self:
+        """Of whole skies, which are the same under every mask, rather than of ones that repeat."""
+        other, old = copy(self), self.simulator
+        engine = old.engine.on(old.engine.patch.unrepeated)
+        other.simulator = Simulator(old.theory, old.experiment, engine, old.pixels, self._colour)
+        return other
+
     def observed(self, sky: Tensor, key: Key, noise: float) -> Tensor:
         """A batch of one, with `noise` times the co-add's noise power."""
         sky = resize(sky, self.lmax)
@@ -49,7 +56,7 @@ class Mocks:
 def noise_colour(theory: Theory, data: Data) -> NDArray:
     """The noise power in the differences of the splits over the model's, smooth in l: `(c, lmax + 1)`."""
     noise, ell = data.noise, np.arange(data.noise.lmax + 1)
-    mocks, empty = Mocks(theory, noise), data.weighted.new_zeros(1, len(noise.components), n_alm(2))
+    mocks, empty = Mocks(theory, noise), noise.engine.zeros((1, len(noise.components)), 2)
     # Simulated, so that the mask and the pixels couple multipoles just as they do in the data.
     draws = (spectrum(mocks.observed(empty, ("model noise", i), 1.0)[0]) for i in range(MODEL_DRAWS))
     model = torch.stack(list(draws)).mean(0).cpu().numpy()

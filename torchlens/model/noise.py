@@ -86,8 +86,7 @@ class Noise(ABC):
     @cached_property
     def area(self) -> Tensor:
         """Of the pixels on the observed rings, in a shape that broadcasts."""
-        area = self.sampler.pixels.area
-        return self.engine.tensor(area if area.size == 1 else area[self.sampler.rings])
+        return self.engine.tensor(self.sampler.area)
 
     def synthesis(self, alm: Tensor) -> Tensor:
         return by_spin(self.sampler.synthesis, alm, self.components)
@@ -113,7 +112,7 @@ class Noise(ABC):
     def _large_scales(self) -> LargeScales:
         assert self.coverage is not None
         return LargeScales(
-            self.coverage.pixels, self.coverage.mask, self.experiment.limits("t")[0], self.engine
+            self.coverage.pixels, self.coverage.mask, self.experiment.limits("t")[0], self.engine.whole
         )
 
 

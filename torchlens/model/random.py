@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchlens.sphere import Engine
-from torchlens.sphere.alm import degrees, orders
+from torchlens.sphere.alm import degrees, orders, repeating
 
 Key = tuple[int | str, ...]
 # The increment and the two rounds of SplitMix64 (Steele, Lea and Flood 2014), as signed integers.
@@ -17,20 +17,26 @@ ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (3
 
 
 def white_alm(key: Key, count: int, lmax: int, engine: Engine) -> Tensor:
-    """`(1, count, n_alm)` with C_l = 1. A coefficient does not depend on lmax."""
-    ell, m = degrees(lmax, engine.device).long(), orders(lmax, engine.device)
+    """`(1, count, n_alm)` with C_l = 1. A coefficient does not depend on lmax.
+
+    On a patch that repeats, each copy has that power.
+    """
+    repeats = engine.patch.repeats
+    ell, m = degrees(lmax, engine.device, repeats).long(), orders(lmax, engine.device, repeats)
     counter = ell * (ell + 1) // 2 + m
     alm = torch.stack([_complex_normal((*key, row), counter, engine) for row in range(count)])
     alm[:, : lmax + 1] = math.sqrt(2) * alm[:, : lmax + 1].real
-    return alm[None]
+    return repeating(alm.mul_(math.sqrt(repeats)), repeats)[None]
 
 
-def white_maps(key: Key, count: int, shape: tuple[int, ...], engine: Engine) -> Tensor:
-    """`(count, *shape)` of unit variance."""
-    size = math.prod(shape)
-    counter = torch.arange((size + 1) // 2, device=engine.device)
-    rows = [torch.view_as_real(_complex_normal((*key, row), counter, engine)) for row in range(count)]
-    return torch.stack([row.flatten()[:size] for row in rows]).view(count, *shape).mul_(math.sqrt(2))
+def white_pixels(key: Key, count: int, spans: list[slice], engine: Engine) -> Tensor:
+    """`(count, pixels)` of unit variance, on these spans of a flattened plane."""
+    parts = []
+    for span in spans:
+        counter = torch.arange(span.start // 2, (span.stop + 1) // 2, device=engine.device)
+        rows = torch.stack([_complex_normal((*key, row), counter, engine) for row in range(count)])
+        parts.append(torch.view_as_real(rows).flatten(1)[:, span.start % 2 :][:, : span.stop - span.start])
+    return torch.cat(parts, 1).mul_(math.sqrt(2))
 
 
 def _complex_normal(key: Key, counter: Tensor, engine: Engine) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchlens.errors import InputError
 from torchlens.model.experiment import Experiment
 from torchlens.model.fields import Lensing, by_spin, diagonal, multiply, power
-from torchlens.model.random import Key, white_alm, white_maps
+from torchlens.model.random import Key, white_alm, white_pixels
 from torchlens.model.theory import Theory
 from torchlens.sphere import Engine, almxfl, get_engine, lmax_of, resize
 from torchlens.sphere.memory import require_memory
@@ -92,25 +92,27 @@ class Simulator:
             multiply(diagonal(np.sqrt(smooth) / self.experiment.windows(self.pixels, lmax)), draw, alm)
         if self.pixels is None:
             return alm[0]
-        maps = self._sampler.put(by_spin(self._sampler.synthesis, alm, self.components)[0])
+        maps = by_spin(self._sampler.synthesis, alm, self.components)[0]
         if self.coverage is not None and noise:
-            draw = white_maps((*key, "pixels"), count, self.pixels.shape, self.engine)
+            draw = white_pixels((*key, "pixels"), count, self._sampler.spans, self.engine).view(maps.shape)
             maps.addcmul_(self._coloured(draw), self._pixel_scatter, value=noise**0.5)
-        return maps
+        return self._sampler.put(maps)
 
     def _coloured(self, draw: Tensor) -> Tensor:
         """White pixels with their power times `colour`. They are not yet scaled by the depth."""
         if self.colour is None or self.pixels is None:
             return draw
         sampler, gain = self._bare_sampler, np.sqrt(self.colour)
-        root = sampler.take(np.broadcast_to(np.sqrt(self.pixels.area), self.pixels.shape))
-        alm = by_spin(sampler.adjoint, (sampler.take(draw) * root)[None], self.components)
+        root = self.engine.tensor(np.sqrt(sampler.area))
+        alm = by_spin(sampler.adjoint, (draw * root)[None], self.components)
         change = by_spin(sampler.synthesis, almxfl(alm, gain - 1), self.components)[0]
-        return draw.add_(sampler.put(change.mul_(root)))
+        return draw.add_(change.mul_(root))
 
     @cached_property
     def _bare_sampler(self) -> Sampler:
-        return self.experiment.sampler(self.engine, self.pixels, self.experiment.lmax, window=False)
+        # A ring has noise all the way round, which its copies would add up.
+        engine = self.engine.on(self.engine.patch.unrepeated)
+        return self.experiment.sampler(engine, self.pixels, self.experiment.lmax, window=False)
 
     @cached_property
     def _sampler(self) -> Sampler:
@@ -119,9 +121,9 @@ class Simulator:
     @cached_property
     def _pixel_scatter(self) -> Tensor:
         assert self.coverage is not None
-        ivar = self.coverage.ivar
-        if ivar is None:
-            ivar = np.multiply.outer(1 / self.experiment.white_power(), self.coverage.pixels.area)
+        if self.coverage.ivar is not None:
+            return self._sampler.take(self.coverage.ivar).rsqrt().nan_to_num_(posinf=0.0)
+        ivar = np.multiply.outer(1 / self.experiment.white_power(), self._sampler.area)
         return self.engine.tensor(ivar).rsqrt().nan_to_num_(posinf=0.0)
 
 
@@ -143,7 +145,8 @@ def simulate(
     for name, value, least in (("n_splits", n_splits, 1), ("seed", seed, 0)):
         if not isinstance(value, int | np.integer) or value < least:
             raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    pixels, chosen = pixels or experiment.pixels, get_engine(device, engine, precision)
+    pixels = pixels or experiment.pixels
+    chosen = get_engine(device, engine, precision).on(experiment.patch.unrepeated)
     simulator = Simulator(theory, experiment, chosen, pixels)
     for kind in ("unlensed", "lensed", "phi"):
         theory.require(kind, experiment.lmax_sky, "a simulation")

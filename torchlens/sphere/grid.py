@@ -20,12 +20,15 @@ class Grid:
     Rings may come in any order and need not be symmetric about the equator. `weights` is the
     quadrature weight of one pixel of each ring. Grids compare by identity, so that engines can keep
     their tables for one.
+
+    With `wedges` = K, the pixels of a ring are K times closer and so cover only 1 / K of it.
     """
 
     theta: NDArray[np.float64]
     nphi: NDArray[np.int64]
     phi0: NDArray[np.float64]
     weights: NDArray[np.float64]
+    wedges: int = 1
 
     @cached_property
     def ringstart(self) -> NDArray[np.int64]:
@@ -37,13 +40,13 @@ class Grid:
 
     def select(self, rings: NDArray) -> "Grid":
         """The grid of some of the rings, by index or boolean mask."""
-        return Grid(self.theta[rings], self.nphi[rings], self.phi0[rings], self.weights[rings])
+        return Grid(self.theta[rings], self.nphi[rings], self.phi0[rings], self.weights[rings], self.wedges)
 
     def angles(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Colatitude and longitude of every pixel."""
         ring = np.repeat(np.arange(self.theta.size), self.nphi)
         step = np.arange(self.npix) - self.ringstart[ring]
-        return self.theta[ring], self.phi0[ring] + 2 * np.pi * step / self.nphi[ring]
+        return self.theta[ring], self.phi0[ring] + 2 * np.pi * step / (self.wedges * self.nphi[ring])
 
     @staticmethod
     @lru_cache(maxsize=16)

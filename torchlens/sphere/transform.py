@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from torchlens.errors import InputError
-from torchlens.sphere.alm import almxfl, n_alm
+from torchlens.sphere.alm import almxfl, n_alm, repeating
 from torchlens.sphere.autograd import keeping_graphs, tracked, transformed
 from torchlens.sphere.grid import Grid
 
@@ -34,29 +34,34 @@ class Transform(ABC):
     part at m = 0, and the adjoint returns zero there. The adjoint is for the plain sum over pixels and
     `alm.dot`. Inputs are never modified. Autograd follows the public methods.
 
-    Engines implement the underscored methods, on contiguous tensors with one batch axis, for spins
-    up to MAX_SPIN + 1.
+    On an engine whose patch repeats, the alm are those of a repeating sky. Engines implement the underscored
+    methods, on plain contiguous tensors with one batch axis, for spins up to MAX_SPIN + 1. Their adjoint
+    sums over one copy of such a sky.
     """
 
     def __init__(self, engine: "Engine", grid: Grid, lmax: int) -> None:
         self.engine, self.grid, self.lmax = engine, grid, lmax
+        self.repeats = engine.patch.repeats
+        self.n_alm = n_alm(lmax, self.repeats)
         self.displacement: Tensor | None = None  # kept only if it has a graph
 
     def synthesis(self, alm: ArrayLike | Tensor, spin: int = 0) -> Tensor:
         """Maps of the fields with these coefficients."""
         flat, batch = self._alm(alm, spin)
-        return transformed(self, flat, spin).reshape(*batch, n_components(spin), self.grid.npix)
+        return transformed(self, flat, int(spin)).reshape(*batch, n_components(spin), self.grid.npix)
 
     def adjoint(self, maps: ArrayLike | Tensor, spin: int = 0, curl: bool = True) -> Tensor:
         """The adjoint of `synthesis`. Without `curl`, C is left zero, which can halve the work."""
         flat, batch = self._maps(maps, spin)
         if curl or tracked(flat, self.displacement):
-            alm = transformed(self, flat, spin, adjoint=True)
+            alm = transformed(self, flat, int(spin), adjoint=True)
             if not curl:
                 alm[:, 1:] = 0
         else:
-            alm = self._adjoint_without_curl(flat.detach(), spin)
-        return alm.reshape(*batch, n_components(spin), n_alm(self.lmax))
+            alm = self._adjoint_without_curl(flat.detach(), int(spin))
+        if self.repeats > 1:
+            alm = repeating(alm.mul_(self.repeats), self.repeats)
+        return alm.reshape(*batch, n_components(spin), self.n_alm)
 
     def gradient(
         self, alm: ArrayLike | Tensor, maps: ArrayLike | Tensor, spin: int = 0, *, plus: Tensor | None = None
@@ -69,6 +74,7 @@ class Transform(ABC):
         """
         flat_alm, batch = self._alm(alm, spin)
         flat_maps, other = self._maps(maps, spin)
+        spin = int(spin)
         if batch != other:
             raise InputError(f"The alm have batch shape {batch} but the maps {other}.")
         if plus is None:
@@ -105,16 +111,20 @@ class Transform(ABC):
         """The gradient from spins s + 1 and s - 1: `-(conj(r) eth f + r conj(ethbar f)) / 2`."""
         ell = np.arange(self.lmax + 1.0)
         total = maps.new_zeros(2, self.grid.npix)
+
+        def stepped(f: Tensor, square: np.ndarray) -> Tensor:
+            return repeating(almxfl(repeating(f, self.repeats), np.sqrt(np.maximum(square, 0))), 1)
+
         for part in self.engine.batches(len(alm), 6 * maps[0].nbytes):
             f, r = alm[part], maps[part]
-            raised = almxfl(f, np.sqrt(np.maximum((ell - spin) * (ell + spin + 1), 0)))
+            raised = stepped(f, (ell - spin) * (ell + spin + 1))
             if spin == 0:
                 legs = synthesis(torch.cat([raised, torch.zeros_like(raised)], 1), 1)
                 for leg, weight in zip(legs, r, strict=True):
                     total.addcmul_(leg, weight)
                 continue
             _add_conjugate_products(total, r, synthesis(raised, spin + 1), -0.5)
-            lowered = almxfl(f, np.sqrt(np.maximum((ell + spin) * (ell - spin + 1), 0)))
+            lowered = stepped(f, (ell + spin) * (ell - spin + 1))
             if spin == 1:  # spin 0 has the other sign convention, and one component to a map
                 legs = -synthesis(lowered.reshape(-1, 1, f.shape[-1]), 0).reshape(r.shape)
             else:
@@ -124,7 +134,7 @@ class Transform(ABC):
 
     @keeping_graphs()
     def _alm(self, alm: ArrayLike | Tensor, spin: int) -> tuple[Tensor, tuple[int, ...]]:
-        return _flatten(self.engine.tensor(alm, complex=True), spin, n_alm(self.lmax), "alm")
+        return _flatten(self.engine.tensor(alm, complex=True), spin, self.n_alm, "alm")
 
     @keeping_graphs()
     def _maps(self, maps: ArrayLike | Tensor, spin: int) -> tuple[Tensor, tuple[int, ...]]:
@@ -132,6 +142,7 @@ class Transform(ABC):
 
 
 def _flatten(values: Tensor, spin: int, size: int, what: str) -> tuple[Tensor, tuple[int, ...]]:
+    values = repeating(values, 1)
     if spin not in range(MAX_SPIN + 1):
         raise InputError(f"The spin must be 0 to {MAX_SPIN}, not {spin}.")
     core = (n_components(spin), size)

@@ -1,9 +1,11 @@
 """What an engine is: a device, a precision, and a maker of transforms."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import ClassVar
+from copy import copy
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
@@ -12,13 +14,16 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from torchlens.errors import InputError
-from torchlens.sphere.alm import almxfl, lmax_of
+from torchlens.sphere.alm import almxfl, lmax_of, n_alm, repeating
 from torchlens.sphere.autograd import KEEP_GRAPHS, keeping_graphs, tracked
 from torchlens.sphere.grid import Grid
 from torchlens.sphere.memory import free_memory
+from torchlens.sphere.patch import Patch, Zone
 from torchlens.sphere.transform import Transform
 
 DTYPES = {"single": (torch.float32, torch.complex64), "double": (torch.float64, torch.complex128)}
+# Lensing seldom moves a point by this many radians of phase at the band limit.
+REACH = 24.0
 
 
 @contextmanager
@@ -42,6 +47,19 @@ class Engine(ABC):
     def __init__(self, device: torch.device, precision: str) -> None:
         self.device, self.precision = device, precision
         self.real, self.complex = DTYPES[precision]
+        self.patch, self.whole = Patch(), self
+
+    def on(self, patch: Patch) -> Self:
+        """This engine for skies that matter only on the patch. The two share their tables."""
+        other = copy(self)
+        other.patch = patch
+        return other
+
+    def zeros(self, batch: tuple[int, ...], lmax: int) -> Tensor:
+        """Alm as this engine's transforms take them."""
+        repeats = self.patch.repeats
+        values = torch.zeros(*batch, n_alm(lmax, repeats), dtype=self.complex, device=self.device)
+        return repeating(values, repeats)
 
     @abstractmethod
     def rings(self, grid: Grid, lmax: int, weighted: bool = False) -> Transform:
@@ -72,12 +90,21 @@ class Engine(ABC):
         return self.displaced(grid, lmax, self.rings(grid, lmax_of(phi)).synthesis(deflection, 1))
 
     def lensing_grid(self, lmax: int) -> Grid:
-        """The grid with exact quadrature up to lmax on which this engine is fastest."""
-        return Grid.gauss_legendre(lmax, thinned=True)
+        """The grid with exact quadrature up to lmax, near the patch, on which this engine is fastest."""
+        return self.patch.cut(Grid.gauss_legendre(lmax, thinned=True), lmax)
+
+    def zone(self, grid: Grid, lmax: int, displacement: Tensor | None = None) -> Zone:
+        """The rings that a deflection must compute. Its reach goes in steps, so that tables serve again."""
+        if self.patch.zone == Zone():
+            return Zone()
+        steps = 1 if displacement is None else float(displacement.abs().max().nan_to_num(0, 0)) * lmax / REACH
+        # The interpolation reads some cells further still.
+        reach = (max(math.ceil(steps), 1) * math.sqrt(2) * REACH + 12) / lmax
+        return Zone(float(grid.theta.min()), float(grid.theta.max())).for_series(lmax, reach)
 
     def workspace(self, grid: Grid, lmax: int) -> int:
         """Bytes on the device that one planned deflection needs besides its input and output."""
-        return (10 * grid.npix + 40 * lmax**2) * self.real.itemsize
+        return (10 * grid.npix + 80 * n_alm(lmax, self.patch.repeats)) * self.real.itemsize
 
     def batches(self, count: int, bytes_each: int) -> Iterator[slice]:
         """Slices of a batch that fit in the free memory. A CPU gains nothing from more than one item."""

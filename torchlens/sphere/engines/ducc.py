@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchlens.errors import InputError
-from torchlens.sphere.alm import n_alm
+from torchlens.sphere.alm import n_alm, order_start, repeated, repeating, with_all_orders
 from torchlens.sphere.engines.base import Engine
 from torchlens.sphere.grid import Grid
 from torchlens.sphere.transform import Transform
@@ -43,8 +43,46 @@ class DuccRings(Transform):
         return torch.from_numpy(maps)
 
     def _adjoint(self, maps: Tensor, spin: int) -> Tensor:
-        alm = np.empty((*maps.shape[:2], n_alm(self.lmax)), np.result_type(maps.numpy(), np.complex64))
+        alm = np.empty((*maps.shape[:2], self.n_alm), np.result_type(maps.numpy(), np.complex64))
         ducc0.sht.adjoint_synthesis(map=maps.numpy(), alm=alm, spin=spin, **self.options)
+        return torch.from_numpy(alm)
+
+
+class RepeatingRings(Transform):
+    """The two stages of ducc0's transform, with Legendre sums for only every K-th order.
+
+    On one wedge of a ring those orders are consecutive modes. On a whole ring they have zeros between them.
+    """
+
+    def __init__(self, engine: Engine, grid: Grid, lmax: int, weighted: bool) -> None:
+        super().__init__(engine, grid, lmax)
+        # Past the turning point m = l sin(theta) the harmonics decay over l^(1/3) orders: here to 1e-16.
+        mmax = min(lmax, int(lmax * np.sin(grid.theta).max() + 12 * lmax ** (1 / 3) + 16))
+        m, self.fourier = np.arange(0, mmax + 1, self.repeats), geometry(grid)
+        self.legendre = {
+            "lmax": lmax,
+            "mval": m.astype(np.uint64),
+            "mstart": order_start(m, lmax, self.repeats).astype(np.uint64),
+            "theta": self.fourier.pop("theta"),
+            "nthreads": self.fourier["nthreads"],
+        }
+        self.fourier |= {"phi0": grid.phi0 * grid.wedges, "ringfactor": grid.weights if weighted else None}
+        self.stride, self.modes = self.repeats // grid.wedges, m[-1] // grid.wedges + 1
+
+    def _synthesis(self, alm: Tensor, spin: int) -> Tensor:
+        maps = np.empty((*alm.shape[:2], self.grid.npix), alm.numpy().real.dtype)
+        legs = np.zeros((alm.shape[1], self.grid.theta.size, self.modes), alm.numpy().dtype)
+        for one, out in zip(alm.numpy(), maps, strict=True):
+            ducc0.sht.alm2leg(alm=one, leg=legs[..., :: self.stride], spin=spin, **self.legendre)
+            ducc0.sht.leg2map(leg=legs, map=out, **self.fourier)
+        return torch.from_numpy(maps)
+
+    def _adjoint(self, maps: Tensor, spin: int) -> Tensor:
+        alm = np.zeros((*maps.shape[:2], self.n_alm), np.result_type(maps.numpy(), np.complex64))
+        legs = np.empty((maps.shape[1], self.grid.theta.size, self.modes), alm.dtype)
+        for one, out in zip(maps.numpy(), alm, strict=True):
+            ducc0.sht.map2leg(map=one, leg=legs, mmax=self.modes - 1, **self.fourier)
+            ducc0.sht.leg2alm(leg=legs[..., :: self.stride], alm=out, spin=spin, **self.legendre)
         return torch.from_numpy(alm)
 
 
@@ -52,14 +90,15 @@ class ReferenceDeflection(Transform):
     """Double precision, by plain ducc0 calls."""
 
     @staticmethod
-    def workspace(grid: Grid, lmax: int) -> int:
+    def workspace(engine: Engine, grid: Grid, lmax: int) -> int:
         """Bytes of the angles, of a gradient's legs, and of ducc0's sorted points and oversampled grid."""
         return 88 * grid.npix + 80 * lmax**2
 
     def __init__(self, engine: Engine, grid: Grid, lmax: int, displacement: Tensor) -> None:
         super().__init__(engine, grid, lmax)
+        spacing = 2 * np.pi / (grid.wedges * grid.nphi)
         self.angles = ducc0.misc.get_deflected_angles(
-            deflect=displacement.numpy().T, calc_rotation=True, **geometry(grid)
+            deflect=displacement.numpy().T, calc_rotation=True, dphi=spacing, **geometry(grid)
         )
         self.angles[:, 1] %= 2 * np.pi  # ducc0 wraps only once, which is too little for some phi0
         self.options = {
@@ -79,7 +118,7 @@ class ReferenceDeflection(Transform):
 
     def _synthesis(self, alm: Tensor, spin: int) -> Tensor:
         maps = np.empty((*alm.shape[:2], self.grid.npix))
-        for one, out in zip(alm.numpy(), maps, strict=True):
+        for one, out in zip(with_all_orders(repeating(alm, self.repeats)).numpy(), maps, strict=True):
             self._rotate(ducc0.sht.synthesis_general(alm=one, map=out, spin=spin, **self.options), spin)
         return torch.from_numpy(maps)
 
@@ -88,7 +127,7 @@ class ReferenceDeflection(Transform):
         for one, out in zip(maps.numpy(), alm, strict=True):
             field = self._rotate(one.copy(), -spin)
             ducc0.sht.adjoint_synthesis_general(map=field, alm=out, spin=spin, **self.options)
-        return torch.from_numpy(alm)
+        return repeating(repeated(torch.from_numpy(alm), self.repeats), 1).div_(self.repeats)
 
 
 class DuccEngine(Engine):
@@ -100,7 +139,7 @@ class DuccEngine(Engine):
         super().__init__(device, precision)
 
     def rings(self, grid: Grid, lmax: int, weighted: bool = False) -> Transform:
-        return DuccRings(self, grid, lmax, weighted)
+        return (DuccRings if self.patch.repeats == 1 else RepeatingRings)(self, grid, lmax, weighted)
 
     def _displaced(self, grid: Grid, lmax: int, displacement: Tensor) -> Transform:
         # The kernels check no bounds.
@@ -109,7 +148,7 @@ class DuccEngine(Engine):
         return self._deflection()(self, grid, lmax, displacement)
 
     def workspace(self, grid: Grid, lmax: int) -> int:
-        return self._deflection().workspace(grid, lmax)
+        return self._deflection().workspace(self, grid, lmax)
 
     def _deflection(self) -> "type[ReferenceDeflection | PlannedDeflection]":
         if self.precision == "double":

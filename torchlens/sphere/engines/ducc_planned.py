@@ -3,7 +3,7 @@
 Synthesis has two stages. For a few orders m at a time, ducc0's Legendre sums on an equiangular grid
 are deconvolved and oversampled in theta. Then, for one band of rings at a time, they are transformed
 in phi and interpolated. So the oversampled map never exists whole, and polar bands, which have no
-high orders, are short.
+high orders, are short. In a sky that repeats K times, order m is mode m / K of a wedge.
 """
 
 import math
@@ -19,12 +19,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchlens.sphere.alm import n_alm
 from torchlens.sphere.engines import stencil
 from torchlens.sphere.engines.base import Engine
 from torchlens.sphere.engines.equiangular import Equiangular, fast_length
 from torchlens.sphere.engines.stencil import HALO, OVERSAMPLING, TAPS, deconvolution
 from torchlens.sphere.grid import Grid
+from torchlens.sphere.patch import Zone
 from torchlens.sphere.transform import Transform, n_components
 
 ORDERS = 32  # in one Legendre call
@@ -46,11 +46,11 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
 
 @dataclass(frozen=True, eq=False)
 class Band:
-    """Some rows of the fine grid. Its legs are `(parity of m, planes, rows, m // 2)`."""
+    """Some rows of the fine grid. Its legs are `(parity of the mode, planes, rows, mode // 2)`."""
 
     rows: slice
     nphi: int
-    filter: NDArray[np.float32]  # for each m that the band has
+    filter: NDArray[np.float32]  # for each mode that the band has
 
     def shape(self, planes: int) -> tuple[int, ...]:
         return 2, planes, self.rows.stop - self.rows.start, (len(self.filter) + 1) // 2
@@ -89,13 +89,14 @@ class Band:
 
 
 @lru_cache(maxsize=8)
-def _layout(lmax: int) -> tuple[Equiangular, list[Band]]:
-    equiangular, bands = Equiangular(lmax), []
-    sines = np.abs(np.sin((np.arange(-HALO, equiangular.fine + HALO) + 0.5) * np.pi / equiangular.fine))
+def _layout(lmax: int, zone: Zone, repeats: int) -> tuple[Equiangular, list[Band]]:
+    equiangular, bands = Equiangular(lmax, zone, repeats), []
+    rings = equiangular.top + np.arange(-HALO, equiangular.fine + HALO)
+    sines = np.abs(np.sin((rings + 0.5) * np.pi / equiangular.ntheta))
     for first in range(0, equiangular.fine + 1, HEIGHT):
         rows = slice(first, min(first + ROWS, len(sines)))
         # Past the turning point m = l sin(theta) the harmonics decay over l^(1/3) orders.
-        mmax = min(lmax, int(lmax * sines[rows].max() + 6 * lmax ** (1 / 3) + 4))
+        mmax = min(lmax, int(lmax * sines[rows].max() + 6 * lmax ** (1 / 3) + 4)) // repeats
         nphi = fast_length(2 * OVERSAMPLING * mmax)
         bands.append(Band(rows, nphi, deconvolution(2 * np.pi / nphi * np.arange(mmax + 1)).astype("f4")))
     return equiangular, bands
@@ -103,36 +104,37 @@ def _layout(lmax: int) -> tuple[Equiangular, list[Band]]:
 
 class PlannedDeflection(Transform):
     @staticmethod
-    def workspace(grid: Grid, lmax: int) -> int:
+    def workspace(engine: Engine, grid: Grid, lmax: int) -> int:
         """Bytes of the points, of the legs of a gradient's four planes, and of each thread's arrays."""
-        equiangular, bands = _layout(lmax)
+        equiangular, bands = _layout(lmax, engine.zone(grid, lmax), engine.patch.repeats)
         legs = 8 * sum(math.prod(band.shape(4)) for band in bands)
         scratch = max(16 * ROWS * max(band.nphi for band in bands), 96 * ORDERS * equiangular.fine)
         return 13 * grid.npix + legs + torch.get_num_threads() * scratch
 
     def __init__(self, engine: Engine, grid: Grid, lmax: int, displacement: Tensor) -> None:
         super().__init__(engine, grid, lmax)
-        self.equiangular, bands = _layout(lmax)
-        ntheta = self.equiangular.fine
+        self.equiangular, bands = _layout(lmax, engine.zone(grid, lmax, displacement), self.repeats)
+        ntheta, top = self.equiangular.ntheta, self.equiangular.top
         self.points = stencil.Points(*(np.empty(grid.npix, kind) for kind in ("u4", "u4", "f4")))
-        rings = np.stack([grid.theta, grid.phi0, grid.nphi, grid.ringstart], axis=1, dtype=float)
+        spacing = 2 * np.pi / (grid.wedges * grid.nphi)
+        rings = np.stack([grid.theta, grid.phi0, grid.nphi, grid.ringstart, spacing], axis=1, dtype=float)
         blocks = np.split(rings, np.flatnonzero(np.diff(grid.ringstart // BLOCK)) + 1)
-        shared = (displacement.contiguous().numpy(), self.points, ntheta, HEIGHT)
+        shared = (displacement.contiguous().numpy(), self.points, self.repeats, ntheta, top, HEIGHT)
         runs = np.concatenate(_parallel(lambda block: stencil.deflect(block, *shared), blocks))
         runs = runs[np.argsort(runs[:, 0], kind="stable")]
         cuts = np.searchsorted(runs[:, 0], np.arange(1, len(bands)))
         self.windows = {
             band: stencil.Window(
-                ntheta, band.nphi, band.rows.start, own[:, 1:].copy(), stencil.weight_table()
+                ntheta, band.nphi, top + band.rows.start, own[:, 1:].copy(), stencil.weight_table()
             )
             for band, own in zip(bands, np.split(runs, cuts), strict=True)
             if len(own)
         }
         # Orders of one parity share their symmetry in theta.
-        orders = np.arange(max(len(band.filter) for band in self.windows))
+        orders = self.repeats * np.arange(max(len(band.filter) for band in self.windows))
         self.chunks = [
             orders[first + parity : first + 2 * ORDERS : 2]
-            for first in orders[:: 2 * ORDERS]
+            for first in range(0, len(orders), 2 * ORDERS)
             for parity in (0, 1)
             if first + parity < len(orders)
         ]
@@ -159,7 +161,7 @@ class PlannedDeflection(Transform):
 
     def _adjoint(self, maps: Tensor, spin: int, curl: bool = True) -> Tensor:
         """Without `curl`, spin 2 leaves that component zero and takes half the Legendre sums."""
-        alm = np.full((*maps.shape[:2], n_alm(self.lmax)), 0, np.complex64)
+        alm = np.full((*maps.shape[:2], self.n_alm), 0, np.complex64)
         legs = self._legs(maps.shape[1])
         for one, out in zip(maps.numpy(), alm, strict=True):
             self._to_bands(one, spin, legs)
@@ -190,7 +192,7 @@ class PlannedDeflection(Transform):
             if gradient:
                 rings.refine(rings.eastward(coarse, m, spin), 1 - odd, fine[components:])
             rings.refine(coarse, odd, fine[:components], derivative=gradient)
-            for shared, stored in _overlaps(fine, m, legs):
+            for shared, stored in _overlaps(fine, m // self.repeats, legs):
                 stored[:] = shared
 
         _parallel(task, self.chunks)
@@ -200,7 +202,7 @@ class PlannedDeflection(Transform):
 
         def task(m: NDArray) -> None:
             fine = rings.blank(n_components(spin), m)
-            for shared, stored in _overlaps(fine, m, legs):
+            for shared, stored in _overlaps(fine, m // self.repeats, legs):
                 shared += stored
             rings.legs_adjoint(rings.coarsen(fine, int(m[0] + spin) % 2), m, spin, alm)
 
@@ -222,7 +224,7 @@ class PlannedDeflection(Transform):
 
 
 def _overlaps(fine: NDArray, m: NDArray, legs: dict[Band, NDArray]) -> Iterable[tuple[NDArray, NDArray]]:
-    """Views of what a chunk of orders and each band have in common."""
+    """Views of what a chunk of modes and each band have in common."""
     first, parity = divmod(int(m[0]), 2)
     for band, stored in legs.items():
         if first < stored.shape[3]:

@@ -84,7 +84,7 @@ class HarmonicsRings(Transform):
     def __init__(self, engine: Engine, grid: Grid, lmax: int, weighted: bool) -> None:
         super().__init__(engine, grid, lmax)
         self.shape = (grid.theta.size, int(grid.nphi[0]))
-        self.scalar = _scalar_synthesis(engine, *self.shape, lmax)
+        self.scalar = _scalar_synthesis(engine.whole, *self.shape, lmax)
         self.weights = engine.tensor(grid.weights if weighted else np.ones(grid.theta.size))[:, None]
         self.index = degrees(lmax, engine.device).long() * (lmax + 1) + orders(lmax, engine.device)
 
@@ -105,7 +105,7 @@ class HarmonicsRings(Transform):
         square[..., 0].imag.zero_()
         if spin == 0:
             return (self.scalar(square) * self.weights).flatten(-2)
-        terms = _ladder(self.engine, self.lmax, spin) * _join(square)[:, None]
+        terms = _ladder(self.engine.whole, self.lmax, spin) * _join(square)[:, None]
         terms = torch.stack([term.roll(spin - j, -1) for j, term in enumerate(terms.unbind(1))], 1)
         field = (torch.complex(*self.scalar(_split(terms)).unbind(2)) * self._basis(spin)).sum(1)
         return torch.stack([field.real, field.imag], 1).flatten(-2)
@@ -118,7 +118,7 @@ class HarmonicsRings(Transform):
             fields = torch.complex(*maps.unbind(1))[:, None] * self._basis(spin).conj()
             terms = _join(self._scalar_adjoint(torch.stack([fields.real, fields.imag], 2)))
             terms = torch.stack([term.roll(j - spin, -1) for j, term in enumerate(terms.unbind(1))], 1)
-            square = _split((_ladder(self.engine, self.lmax, spin) * terms).sum(1))
+            square = _split((_ladder(self.engine.whole, self.lmax, spin) * terms).sum(1))
         return square.flatten(-2)[..., self.index]
 
     @without_tf32()
@@ -167,17 +167,17 @@ class HarmonicsEngine(Engine):
         self.host = DuccEngine(HOST, precision)
 
     def rings(self, grid: Grid, lmax: int, weighted: bool = False) -> Transform:
-        if _in_library(grid, lmax):
+        if self.patch.repeats == 1 and _in_library(grid, lmax):
             return HarmonicsRings(self, grid, lmax, weighted)
-        return OnHost(self, self.host.rings(grid, lmax, weighted))
+        return OnHost(self, self.host.on(self.patch).rings(grid, lmax, weighted))
 
     def _displaced(self, grid: Grid, lmax: int, displacement: Tensor) -> Transform:
-        return OnHost(self, self.host.displaced(grid, lmax, displacement))
+        return OnHost(self, self.host.on(self.patch).displaced(grid, lmax, displacement))
 
     def lensing_grid(self, lmax: int) -> Grid:
-        return Grid.gauss_legendre(lmax)
+        return self.patch.cut(Grid.gauss_legendre(lmax), lmax)
 
     def workspace(self, grid: Grid, lmax: int) -> int:
         """The scalar fields of a spin-2 ring transform, and the plan if it shares their device."""
-        plan = self.host.workspace(grid, lmax) if self.device == HOST else 0
+        plan = self.host.on(self.patch).workspace(grid, lmax) if self.device == HOST else 0
         return 80 * grid.npix * self.real.itemsize + plan

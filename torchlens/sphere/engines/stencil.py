@@ -1,8 +1,8 @@
 """Interpolation from an oversampled equiangular grid with 8 x 8 taps, and its adjoint, in Numba.
 
-Points are stored as 32-bit fractions of pi (colatitude) and of 2 pi (longitude), since float32 angles
-would cost 1e-3 in phase at l = 5000, and their rotation as tan(gamma / 2). The kernels work on one
-band of the grid, `(planes, rows, columns)`, and on the runs of consecutive points that lie in it.
+Points are stored as 32-bit fractions of pi (colatitude) and of the sky's period in longitude, since float32
+angles would cost 1e-3 in phase at l = 5000, and their rotation as tan(gamma / 2). The kernels work on
+one band of the grid, `(planes, rows, columns)`, and on the runs of consecutive points that lie in it.
 """
 
 from functools import cache
@@ -94,23 +94,25 @@ def _geodesic(sin: float, cos: float, south: float, east: float) -> tuple[float,
 
 
 @kernel
-def deflect(rings: NDArray, displacement: NDArray, points: Points, ntheta: int, height: int) -> NDArray:
-    """Fill in the points of rings given as (theta, phi0, nphi, ringstart).
+def deflect(
+    rings: NDArray, displacement: NDArray, points: Points, repeats: int, ntheta: int, top: int, height: int
+) -> NDArray:
+    """Fill in the points of rings given as (theta, phi0, nphi, ringstart, spacing).
 
-    Returns band, start and stop of each run of points, for bands of `height` rows.
+    Returns band, start and stop of each run of points, for bands of `height` rows from the row `top` on.
     """
     runs = np.empty((int(rings[:, 2].sum()), 3), np.int64)
     count = 0
     for ring in range(len(rings)):
         theta, phi0, nphi, start = rings[ring, 0], rings[ring, 1], int(rings[ring, 2]), int(rings[ring, 3])
-        sin, cos, spacing, first_row = np.sin(theta), np.cos(theta), 2 * np.pi / nphi, -height
+        sin, cos, spacing, first_row = np.sin(theta), np.cos(theta), rings[ring, 4], -height
         for p in range(start, start + nphi):
             south, east = np.float64(displacement[0, p]), np.float64(displacement[1, p])
             polar, azimuthal, points.half_tangent[p] = _geodesic(sin, cos, south, east)
             points.theta[p] = min(np.rint(abs(theta + polar) * (ONE / np.pi)), ONE - 1)
             phi = phi0 + (p - start) * spacing + azimuthal
-            points.phi[p] = np.int64(np.rint(phi * (ONE / (2 * np.pi)))) & (ONE - 1)
-            row = _row(points.theta[p], ntheta) >> 32
+            points.phi[p] = np.int64(np.rint(phi * (repeats * ONE / (2 * np.pi)))) & (ONE - 1)
+            row = (_row(points.theta[p], ntheta) >> 32) - top
             if not first_row <= row < first_row + height:
                 runs[count, 0], runs[count, 1] = row // height, p
                 first_row = row // height * height

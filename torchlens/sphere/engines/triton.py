@@ -1,6 +1,5 @@
 """The GPU engine, on the kernels of torchlens_kernels. Data never leaves the card."""
 
-import math
 from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
@@ -16,13 +15,14 @@ from torchlens.sphere.engines.base import Engine
 from torchlens.sphere.engines.ducc import DuccEngine
 from torchlens.sphere.grid import Grid
 from torchlens.sphere.memory import GIB, free_memory
+from torchlens.sphere.patch import Zone
 from torchlens.sphere.transform import Transform, n_components
 from torchlens_kernels.launch import INTERPRETED
 from torchlens_kernels.legendre import Legendre
-from torchlens_kernels.points import Pixels, Points
+from torchlens_kernels.points import FineGrid, Pixels, Points
 from torchlens_kernels.recurrence import table_bytes
 from torchlens_kernels.rings import Rings, mirror_pairs
-from torchlens_kernels.torus import Torus, equiangular, fine_shape
+from torchlens_kernels.torus import Torus, equiangular, fine_grid
 
 MAX_LMAX = 16383  # a cell of the oversampled grid is two 16-bit numbers
 MAX_PIXELS = 2**31 - 1
@@ -82,11 +82,17 @@ class TritonTransform(Transform):
         self.theta, self.scratch = theta, scratch
 
     def _legendre(self, spin: int) -> Legendre:
-        engine, m = self.engine, np.arange(self.lmax + 1)
+        engine, m = self.engine, np.arange(0, self.lmax + 1, self.repeats)
         return engine.tables.get(
-            (Legendre, self.theta.tobytes(), self.lmax, spin),
+            (Legendre, self.theta.tobytes(), self.lmax, spin, self.repeats),
             lambda: Legendre(
-                mirror_pairs(self.theta, engine.real)[0], m, self.lmax, spin, engine.device, engine.real
+                mirror_pairs(self.theta, engine.real)[0],
+                m,
+                self.lmax,
+                spin,
+                engine.device,
+                engine.real,
+                self.repeats,
             ),
         )
 
@@ -114,16 +120,27 @@ class TritonTransform(Transform):
 class TritonRings(TritonTransform):
     def __init__(self, engine: "TritonEngine", grid: Grid, lmax: int, weighted: bool) -> None:
         # Columns, modes, and three copies of the lines in a convolution of both lengths.
-        scratch = 4 * n_alm(lmax) + 4 * grid.theta.size * (2 * lmax + 1) + 3 * grid.npix
+        repeats = engine.patch.repeats
+        scratch = (
+            4 * n_alm(lmax, repeats) + 4 * grid.theta.size * (2 * lmax // grid.wedges + 1) + 3 * grid.npix
+        )
         super().__init__(engine, grid, lmax, grid.theta, scratch * engine.complex.itemsize)
         self.weighted = weighted
 
     def _rings(self, spin: int) -> Rings:
         grid, scalar = self.grid, spin == 0
         return self.engine.tables.get(
-            (Rings, grid, self.lmax, scalar),
+            (Rings, grid, self.lmax, scalar, self.repeats),
             lambda: Rings(
-                grid.theta, grid.nphi, grid.phi0, grid.weights, self.lmax, scalar, self.engine.like
+                grid.theta,
+                grid.nphi,
+                grid.phi0,
+                grid.weights,
+                self.lmax,
+                scalar,
+                self.engine.like,
+                self.repeats,
+                grid.wedges,
             ),
         )
 
@@ -136,17 +153,22 @@ class TritonRings(TritonTransform):
 
 class TritonDeflection(TritonTransform):
     def __init__(self, engine: "TritonEngine", grid: Grid, lmax: int, displacement: Tensor) -> None:
-        super().__init__(engine, grid, lmax, equiangular(lmax), engine.deflection_scratch(lmax))
+        self.zone = engine.zone(grid, lmax, displacement)
+        theta, self.fine, scratch = engine.deflection_layout(lmax, self.zone)
+        super().__init__(engine, grid, lmax, theta, scratch)
         if displacement.shape != (2, grid.npix):
             raise InputError(f"A displacement needs shape (2, {grid.npix}), not {tuple(displacement.shape)}.")
         pixels = engine.tables.get(
-            (Pixels, grid), lambda: Pixels(grid.theta, grid.nphi, grid.phi0, engine.device)
+            (Pixels, grid), lambda: Pixels(grid.theta, grid.nphi, grid.phi0, grid.wedges, engine.device)
         )
-        self.points = Points(pixels, displacement, fine_shape(lmax, engine.real))
+        self.points = Points(pixels, displacement, self.fine)
 
     def _torus(self, spin: int, derivative: str | None = None) -> Torus:
-        key = self.lmax, spin, derivative
-        return self.engine.tables.get((Torus, *key), lambda: Torus(*key, self.engine.like))
+        reach, key = self.zone.band_limit(self.lmax), (self.fine, spin, derivative)
+        return self.engine.tables.get(
+            (Torus, self.lmax, self.zone, *key),
+            lambda: Torus(self.lmax, reach, self.zone.window(equiangular(reach)), *key, self.engine.like),
+        )
 
     def _to_pixels(self, modes: Tensor, spin: int, maps: Tensor) -> None:
         self.points.interpolate(self._torus(spin).synthesis(modes), spin, maps)
@@ -187,20 +209,28 @@ class TritonEngine(Engine):
     def _displaced(self, grid: Grid, lmax: int, displacement: Tensor) -> Transform:
         return TritonDeflection(self, grid, int(lmax), displacement)
 
-    def deflection_scratch(self, lmax: int) -> int:
-        """Bytes for each map in a batch: the modes, and the oversampled grid before, in and after its FFT."""
-        modes = (2 * lmax + 1) * equiangular(lmax).size
-        return (modes + 3 * math.prod(fine_shape(lmax, self.real))) * self.complex.itemsize
+    def deflection_layout(self, lmax: int, zone: Zone) -> tuple[np.ndarray, FineGrid, int]:
+        """The rings of the Legendre sums, the oversampled grid, and the bytes for each map in a batch.
+
+        Those hold the modes, and the lines or the grid before, in and after their FFT.
+        """
+        reach, repeats = zone.band_limit(lmax), self.patch.repeats
+        theta, modes = equiangular(reach), 2 * (lmax // repeats) + 1
+        theta = theta[zone.window(theta) > 0]
+        fine = fine_grid(lmax, reach, (zone.north, zone.south), repeats, self.real)
+        largest = max(fine.height * fine.columns, modes // (1 + repeats % 2) * fine.circle)
+        return theta, fine, (modes * theta.size + 3 * largest) * self.complex.itemsize
 
     def workspace(self, grid: Grid, lmax: int) -> int:
         """The plan, the tables of a spin field and of the displacement, and the scratch for two maps."""
         plan = grid.npix * (8 + 4 * self.real.itemsize)
         sorting = grid.npix * 36
-        rings = equiangular(lmax).size, grid.theta.size, grid.theta.size
-        tables = [table_bytes((count + 1) // 2, lmax, self.real) for count in rings]
+        theta, _, scratch = self.deflection_layout(lmax, self.zone(grid, lmax))
+        counts = [mirror_pairs(rings, self.real)[0].size for rings in (theta, grid.theta, grid.theta)]
+        tables = [table_bytes(count, lmax, self.real, self.patch.repeats) for count in counts]
         kept = max(min(sum(tables), self.tables.budget), *tables)
         to_build = max(kept - self.tables.nbytes, 0)  # those already built are not in the free memory
-        return plan + to_build + max(sorting, 2 * self.deflection_scratch(lmax))
+        return plan + to_build + max(sorting, 2 * scratch)
 
     def batches(self, count: int, bytes_each: int) -> Iterator[slice]:
         """Even numbers of items while they last, since two maps share one recurrence."""

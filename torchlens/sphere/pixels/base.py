@@ -1,5 +1,6 @@
 """What every pixelisation offers, and the operator from the sky's alm to its pixel values."""
 
+import math
 from abc import ABC, abstractmethod
 
 import numpy as np
@@ -32,6 +33,10 @@ class Pixels(ABC):
     @abstractmethod
     def angles(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Colatitude and longitude of the pixel centres, each broadcastable to `shape`."""
+
+    @abstractmethod
+    def footprint(self, seen: NDArray[np.bool_]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The colatitudes, and roughly the longitudes, at which this plane has a True."""
 
     @abstractmethod
     def window(self, lmax: int, spin: int = 0) -> NDArray[np.float64]:
@@ -97,6 +102,18 @@ class Sampler(ABC):
         for run, part in zip(self._runs, maps.split(self._lengths, self._axis), strict=True):
             whole[self._index(run)] = part
         return whole
+
+    @property
+    def area(self) -> NDArray[np.float64]:
+        """Of the pixels on these rings, broadcastable to `shape`."""
+        area = self.pixels.area
+        return area if area.size == 1 else area[self.rings]
+
+    @property
+    def spans(self) -> list[slice]:
+        """Where the runs of these rings lie in a flattened whole plane."""
+        row = math.prod(self.shape[1:])
+        return [slice(run.start * row, run.stop * row) for run in self._runs]
 
     @abstractmethod
     def synthesis(self, alm: Tensor, spin: int = 0) -> Tensor:

@@ -112,6 +112,9 @@ class Car(Pixels):
     def angles(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         return self.theta[:, None].copy(), (self.phi0 + self.dphi * np.arange(self.nx)[None]) % (2 * np.pi)
 
+    def footprint(self, seen: NDArray[np.bool_]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        return self.theta[seen.any(1)], self.angles()[1][0, seen.any(0)]
+
     def window(self, lmax: int, spin: int = 0) -> NDArray[np.float64]:
         """The root mean square of the two-dimensional window over directions and the map's area."""
         check_window_spin(spin)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
 from torchlens.errors import InputError
-from torchlens.sphere.alm import n_alm, orders
+from torchlens.sphere.alm import orders
 from torchlens.sphere.autograd import keeping_graphs
 from torchlens.sphere.engines.base import Engine, without_tf32
 from torchlens.sphere.grid import Grid
@@ -42,25 +42,29 @@ class CarSampler(Sampler):
         self._flips = [axis for axis, step in ((-2, pixels.dtheta), (-1, pixels.dphi)) if step < 0]
         self._stripes: dict[float, Tensor] = {}
         self._across_ring: Tensor | None = None
-        theta = np.sort(pixels.theta[self.rings])
+        theta, repeats = np.sort(pixels.theta[self.rings]), engine.patch.repeats
         if pixel_window:
             theta, matrix = _row_means(theta, abs(pixels.dtheta), lmax, FILTER_ERROR[engine.precision])
             self._mean, self._spread = _RowMixer(matrix, engine), _RowMixer(matrix.T.tocsr(), engine)
             by_order = engine.tensor(np.sinc(np.arange(lmax + 1) / pixels.nphi))
-            self._across_ring = by_order[orders(lmax, engine.device)]
+            self._across_ring = by_order[orders(lmax, engine.device, repeats)]
         # A ring past a pole is its mirror image turned by pi, where spins 0 and 2 keep their sign.
         theta = np.where(np.abs(theta - np.pi) < 1e-12, np.pi, (theta + np.pi) % (2 * np.pi) - np.pi)
         west = pixels.phi0 + min(pixels.dphi, 0) * (pixels.nx - 1)
         phi0 = (west + np.pi * (theta < 0)) % (2 * np.pi)
         weights = np.sin(np.abs(theta)) * abs(pixels.dtheta * pixels.dphi)
-        grid = Grid(np.abs(theta), np.full(theta.size, pixels.nphi), phi0, weights)
+        wedges = repeats if pixels.nphi % repeats == 0 and pixels.nx * repeats <= pixels.nphi else 1
+        self._nphi = pixels.nphi // wedges
+        grid = Grid(np.abs(theta), np.full(theta.size, self._nphi), phi0, weights, wedges)
         self._transform = engine.rings(grid, lmax)
 
     @keeping_graphs()
     def synthesis(self, alm: Tensor, spin: int = 0) -> Tensor:
         alm = self.engine.tensor(alm, complex=True)
-        if alm.ndim < 2 or alm.shape[-1] != n_alm(self.lmax):
-            raise InputError(f"Alm need shape (..., c, {n_alm(self.lmax)}) here, not {tuple(alm.shape)}.")
+        if alm.ndim < 2 or alm.shape[-1] != self._transform.n_alm:
+            raise InputError(
+                f"Alm need shape (..., c, {self._transform.n_alm}) here, not {tuple(alm.shape)}."
+            )
         return self._in_batches(self._synthesis, alm, 2, spin)
 
     @keeping_graphs()
@@ -83,7 +87,7 @@ class CarSampler(Sampler):
     def _synthesis(self, alm: Tensor, spin: int) -> Tensor:
         if self._across_ring is not None:
             alm = alm * self._across_ring
-        maps = self._transform.synthesis(alm, spin).unflatten(-1, (-1, self.pixels.nphi))
+        maps = self._transform.synthesis(alm, spin).unflatten(-1, (-1, self._nphi))
         maps = maps[..., : self.pixels.nx]
         if self._across_ring is not None:
             maps = self._mean(maps)
@@ -94,8 +98,8 @@ class CarSampler(Sampler):
             maps = maps.flip(self._flips)
         if self._across_ring is not None:
             maps = self._spread(maps)
-        if self.pixels.nx < self.pixels.nphi:
-            maps = pad(maps, (0, self.pixels.nphi - self.pixels.nx))
+        if self.pixels.nx < self._nphi:
+            maps = pad(maps, (0, self._nphi - self.pixels.nx))
         alm = self._transform.adjoint(maps.flatten(-2), spin)
         return alm if self._across_ring is None else alm.mul_(self._across_ring)
 

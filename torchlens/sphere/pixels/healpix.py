@@ -47,6 +47,17 @@ class Healpix(Pixels):
     def angles(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         return Grid.healpix(self.nside).angles()
 
+    def footprint(self, seen: NDArray[np.bool_]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        grid, count = Grid.healpix(self.nside), 8 * self.nside
+        rings, longitudes = (
+            np.flatnonzero(np.logical_or.reduceat(seen, grid.ringstart)),
+            np.zeros(count, bool),
+        )
+        for start, nphi, phi0 in zip(grid.ringstart[rings], grid.nphi[rings], grid.phi0[rings], strict=True):
+            turns = phi0 / (2 * np.pi) + np.flatnonzero(seen[start : start + nphi]) / nphi
+            longitudes[np.rint(count * turns).astype(int) % count] = True
+        return grid.theta[rings], 2 * np.pi / count * np.flatnonzero(longitudes)
+
     def window(self, lmax: int, spin: int = 0) -> NDArray[np.float64]:
         """The root of the mean of `d^l_ss` over the pairs of points that share a pixel.
 
