@@ -1,6 +1,5 @@
 """The gradient at one fixed deflection, as a bilinear form in the data."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,16 +29,16 @@ class Bilinear:
     wiener: WienerFilter
     lensing: Lensing
     lmax_phi: int
-    deflection_variance: float  # of a mode, under the posterior
+    amplification: float  # the error of the gradient over the residual of a solve
     terms: tuple[Term, ...]
     cleaned: WienerFilter | None = None  # of the splits in the gradient leg
 
     def filter(self, data: Tensor, error: float, start: Any = None) -> Filtered:
-        """Filter a batch of `N^-1 d` until the gradient is off by about `error` posterior deviations.
+        """Filter a batch of `N^-1 d` until the gradient is off by about `error` times its own noise.
 
         Data that lack cleaned twins serve as their own.
         """
-        tolerance = error / math.sqrt(self.deflection_variance * self.wiener.leverage / 2)
+        tolerance = error / self.amplification
         if self.cleaned is None:
             return self.wiener.solve(data, self.lensing, tolerance, start)
         count, states = len(self.lensing.components), start or (None, None)

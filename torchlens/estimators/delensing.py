@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchlens.errors import InputError
 from torchlens.estimators.estimate import NO_B_MODES, Delensed
-from torchlens.estimators.mean_field import QE_ERROR, Estimators
+from torchlens.estimators.mean_field import Estimators
 from torchlens.estimators.posterior import Posterior
 from torchlens.estimators.recipe import COARSE_GRID, Recipe
 from torchlens.estimators.response import reciprocal
@@ -25,6 +25,8 @@ from torchlens.sphere.copies import one_copy
 LMIN_B = 200
 # Of the unlensed sky, in standard deviations of the posterior for each mode.
 SKY_ERROR = 0.02
+# The same of the large-scale B modes, which are a small share of all that the filter solves for.
+B_ERROR = 2e-3
 # Simulations that measure how much B power the pixel filter keeps.
 B_SIMS = 8
 
@@ -91,7 +93,7 @@ class LargeScaleB:
         scale = reciprocal(wiener.lensed_filter[:lmin_b, -1, -1])
 
         def modes(weighted: Tensor) -> Tensor:
-            residual = wiener.solve(weighted, posterior.lensing(wiener, None), QE_ERROR).residual
+            residual = wiener.solve(weighted, posterior.lensing(wiener, None), B_ERROR).residual
             return almxfl(resize(residual[:, -1], lmin_b - 1), scale)
 
         def observe(template: ArrayLike | Tensor) -> Tensor:

@@ -21,8 +21,10 @@ from torchlens.model.random import Key
 from torchlens.sphere import almxfl, resize, spectrum
 from torchlens.sphere.pixels import Sampler
 
-# What the pixel filter may leave in a QE, in posterior standard deviations per mode.
+# What the pixel filter may leave in a QE, as a share of the QE's own noise.
 QE_ERROR = 5e-3
+# Its mean field's simulations may be this many times rougher: their scatter leaves far more in the mean.
+ROUGHER = 10
 # How many multipoles are averaged to tell a mean field from the scatter of its simulations.
 SMOOTHING = 9
 
@@ -54,7 +56,7 @@ class Estimators:
                 ("QE", legs.noise),
                 self.sims,
                 lambda key: self._mocks.simulator.gaussian_sky(key, "lensed", self._mocks.lmax),
-                lambda estimators, simulated: estimators.posterior.quadratic(simulated, QE_ERROR),
+                lambda estimators, simulated: estimators.posterior.quadratic(simulated, ROUGHER * QE_ERROR),
                 posterior.qe_response**2 * posterior.qe.n0(1),
             )
         else:

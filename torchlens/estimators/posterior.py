@@ -26,7 +26,7 @@ from torchlens.model.wiener import WienerFilter
 from torchlens.solvers.lbfgs import ascend
 from torchlens.sphere import almxfl, dot, spectrum
 
-# The error, in posterior standard deviations per mode, of a gradient that counts as converged.
+# The error, over its own noise, of a gradient that counts as converged.
 CONVERGED = {"single": 1e-5, "double": 1e-7}
 # Where the bands in which convergence is judged begin, as fractions of lmax_phi.
 BANDS = (0, 1 / 20, 1 / 8, 1 / 4)
@@ -201,7 +201,7 @@ class Posterior:
                     f"The iteration diverged: the potential is {size:.3g} times its prior's size."
                 )
             form = self.deflected(almxfl(point, sigma), recipe.oversampling)
-            error = recipe.gradient_error(history[-1] if history else None)
+            error = recipe.gradient_error(history[-1].gradient / self._scatter if history else None)
             filtered = form.filter(legs.data, error, state)
             state, cg_steps = filtered.state, tuple(filtered.steps)
             gradient = form.gradient(filtered)[rows]
@@ -237,10 +237,24 @@ class Posterior:
         return math.sqrt(means.max() / self.noise.sky_fraction)
 
     @cached_property
-    def _deflection(self) -> float:
-        """The posterior variance of the deflection, in a typical mode."""
+    def _scatter(self) -> float:
+        """The rms noise of the gradient, in posterior standard deviations."""
+        return math.sqrt(
+            max(1 - np.average(reciprocal(self.prior * self.curvature), weights=self._modes), 1e-12)
+        )
+
+    def _amplification(self, wiener: WienerFilter) -> float:
+        """The error of a gradient, over its own noise, that a unit residual of this filter leaves.
+
+        That noise is the data's, of unit chi^2 in each mode, times the slope of the sky. The error of a solve
+        for x enters in the same way, which gives 1. A solve for r has no lag to cancel the errors that
+        imitate a shift of the sky, which are the worst case.
+        """
+        if not wiener.in_data_space:
+            return 1.0
         big_l = np.arange(self.lmax_phi + 1)
-        return float(np.average(big_l * (big_l + 1) * reciprocal(self.curvature), weights=2 * big_l + 1))
+        shift = np.average(big_l * (big_l + 1) * reciprocal(self.curvature), weights=2 * big_l + 1)
+        return max(1.0, math.sqrt(shift * wiener.leverage / 2) / self._scatter)
 
     def _isotropic(self, kind: str, weights: str) -> Quadratic:
         matrices = (
@@ -261,4 +275,4 @@ class Posterior:
     def _bilinear(self, kind: str, lensing: Lensing, terms: list[Term]) -> Bilinear:
         cleaned = None if self.cleaned_noise is None else self._filter(self.cleaned_noise, kind)
         wiener = self._filter(self.noise, kind)
-        return Bilinear(wiener, lensing, self.lmax_phi, self._deflection, tuple(terms), cleaned)
+        return Bilinear(wiener, lensing, self.lmax_phi, self._amplification(wiener), tuple(terms), cleaned)

@@ -21,7 +21,7 @@ from torchlens.model.wiener import Filtered, isotropic_filter
 from torchlens.sphere import almxfl, resize, spectrum
 from torchlens.sphere.alm import repeated
 
-# What the MAP's filter may leave in a gradient here, in posterior standard deviations per mode.
+# What the MAP's filter may leave in a gradient here, as a share of the gradient's own noise.
 MAP_ERROR = 0.03
 
 

@@ -12,8 +12,11 @@ PAPER_STEPS, MAX_STEPS = 5, 60
 # By default the iteration stops this many posterior standard deviations from the maximum; or, once it has
 # done better than the paper's steps can, when what is left is this share of the signal's amplitude.
 DISTANCE, SHARE = 0.06, 0.1
-# The error that the filter may leave in the gradient: at first, and as a share of the last gradient.
-FIRST_ERROR, ERROR_SHARE = 0.1, 0.3
+# The error that the filter may leave in a gradient, as a share of the last one. It adds in quadrature to
+# what the next step leaves anyway, which is over half.
+ERROR_SHARE = 0.3
+# The gradient of a sound ascent zigzags by less than this factor.
+RELAPSE = 3.0
 
 
 @dataclass(frozen=True)
@@ -44,24 +47,29 @@ class Recipe:
             raise InputError("The paper's recipe takes a fixed number of steps, and no tolerance.")
         return Recipe(steps or PAPER_STEPS, None, False, FINE_GRID)
 
-    def gradient_error(self, last: Iteration | None) -> float:
-        """A search that corrects itself needs only a gradient that points the right way."""
+    def gradient_error(self, last: float | None) -> float:
+        """A search that corrects itself needs only a gradient that points the right way.
+
+        The error and the `last` gradient are in units of the gradient's noise, which is about the first.
+        """
         if not self.secant:
-            return 2e-4
-        return FIRST_ERROR if last is None else min(FIRST_ERROR, ERROR_SHARE * last.gradient)
+            return 5e-4
+        return ERROR_SHARE * (1 if last is None else min(last, 1))
 
     def finished(self, history: list[Iteration]) -> bool:
         first, last = history[0], history[-1]
+        least = min(step.gradient for step in history)
         if self.steps is not None:
-            if last.step == self.steps > 2 and last.gradient > first.gradient:
+            relapsed = last.gradient > RELAPSE * least and last.distance > DISTANCE
+            if last.step == self.steps > 2 and (relapsed or last.gradient > first.gradient):
                 raise ConvergenceError(
-                    f"The iteration diverged: its gradient rose from {first.gradient:.3g} "
-                    f"to {last.gradient:.3g}."
+                    f"The iteration diverged: its gradient rose from {least:.3g} to {last.gradient:.3g}."
                 )
             return last.step == self.steps
-        if last.distance <= (self.tolerance or DISTANCE):
-            return True
-        if self.tolerance is None and last.step >= PAPER_STEPS and last.share <= SHARE:
+        near = last.distance <= (self.tolerance or DISTANCE)
+        enough = self.tolerance is None and last.step >= PAPER_STEPS and last.share <= SHARE
+        # A distance that is estimated while the gradient grows cannot be trusted.
+        if (near or enough) and last.gradient == least:
             return True
         if last.step == MAX_STEPS:
             raise ConvergenceError(

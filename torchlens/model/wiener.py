@@ -31,8 +31,8 @@ MAX_STEPS = 3000
 SHARP_EDGE = 2.5
 # Lensing B over the noise, above which the system for r gains time by delensing in its preconditioner.
 WORTH_DELENSING = 1.2
-# The pixel filter's errors gather at the mask's edges, where they are this much above their rms.
-AT_EDGES = 3
+# More than the share of its first residual that a solve loses to rounding.
+ROUNDING = 1e-5
 
 
 @dataclass
@@ -90,7 +90,6 @@ class WienerFilter:
                 isotropic_filter(self.spectra, noise.inverse_power) @ unweighting(noise), data
             )
             return Filtered(multiply(self.spectra, residual), residual, None, [0] * len(data))
-        tolerance /= 1 if isinstance(noise, IsotropicNoise) else AT_EDGES
         system = (DataSystem if self.in_data_space else SkySystem)(self, lensing)
         return system.solve(data, tolerance, start)
 
@@ -138,9 +137,12 @@ class SkySystem(Whitened):
         image = -data if start is None else self.forward(start).sub_(data)
         value = multiply(0 * self.design.sky.mT, data) if start is None else start
         descent = self.backward(value, image).neg_()
+        rounds = not isinstance(self.noise, IsotropicNoise) and (
+            ROUNDING**2 * self.dot(descent, descent).max() > tolerance**2
+        )
         # A start that is left as it is would resist every new deflection, so each takes one step.
         found = conjugate_gradients(self, value, image, descent, tolerance, MAX_STEPS, min_steps=1)
-        if not isinstance(self.noise, IsotropicNoise):
+        if rounds:
             found = self._refined(found, tolerance)
         residual = multiply(diagonal(-self.noise.transfer), image)
         lag = multiply(self.design.unwhiten, found.residual)
