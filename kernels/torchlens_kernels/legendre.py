@@ -235,9 +235,10 @@ def _adjoint(
             step_at, column_at = steps + 2 * row, columns + row * COLUMNS
             step, total = tl.load(step_at), tl.load(column_at, owner, 0)
             u, d = _reseed(u, d, entry, seeds + ring, block, block < count, n_rings, RESTART)
-            for _group in range(BLOCK // GROUP):
+            for group in range(BLOCK // GROUP):
                 step_at += 2 * GROUP
-                next_step, next_total = tl.load(step_at), tl.load(column_at + GROUP * COLUMNS, owner, 0)
+                ahead = owner & (group < BLOCK // GROUP - 1)  # the next block may be another program's
+                next_step, next_total = tl.load(step_at), tl.load(column_at + GROUP * COLUMNS, ahead, 0)
                 values, u, d = _advance(u, d, t, step, leader)
                 parts = ()
                 for k in tl.static_range(GROUP):
