@@ -1,12 +1,17 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
 from hypothesis import settings
 
-# Without a card the kernels run in Triton's interpreter, which must be chosen before they are imported.
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+# Without a card the compiled kernels run in the emulator, unless Triton's interpreter is asked for.
+if not torch.cuda.is_available() and find_spec("triton") and not os.environ.get("TRITON_INTERPRET"):
+    from kernels import emulator
+    from torchlens.sphere.engines import triton as engine
+
+    emulator.install()
+    engine.INTERPRETED = True  # only lets the engine take the CPU: its tiles stay those of a card
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 settings.load_profile("seeded")

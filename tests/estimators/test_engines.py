@@ -7,7 +7,7 @@ import torchlens as tl
 from skies import apart, small
 
 CARD = torch.cuda.is_available()
-SHRINK = 15 if CARD else 300  # lmax 200 on a card, and 10 in Triton's interpreter
+SHRINK = 15 if CARD else 300  # lmax 200 on a card, and 10 in the emulator
 engines = pytest.mark.parametrize("engine", ["harmonics", "triton"])
 
 

@@ -43,7 +43,7 @@ def test_gradient_spectra_change_weights_and_response_together():
 @pytest.mark.parametrize("engine", ["harmonics", "triton"])
 @pytest.mark.parametrize("masked", [False, True])
 def test_the_gpu_engines_give_the_cpus_map(engine, masked):
-    """On a card at lmax 200, and in Triton's interpreter at lmax 15."""
+    """On a card at lmax 200, and in the emulator at lmax 15."""
     theory, experiment = small("so-tp", 15 if CARD else 200)
     options = {"steps": 5 if CARD else 2 - masked, "mean_field": False}
     if masked:

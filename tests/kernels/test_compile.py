@@ -1,4 +1,4 @@
-"""The interpreter accepts code that the compiler does not, so compile every kernel for an H100."""
+"""Every kernel compiles for an H100, within its shared memory and with no spills in single precision."""
 
 import json
 import os

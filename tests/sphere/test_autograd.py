@@ -83,7 +83,7 @@ def test_the_triton_engine():
     inputs = [x.detach() for x in leaves(2, 0.1)]
 
     def loss(scales):
-        """One direction in every input, since the interpreter is slow."""
+        """One direction in every input, since the emulator is slow."""
         field, back = lens(*(x * scale for x, scale in zip(inputs, scales, strict=True)))
         return (rings.adjoint(field, 2) * back).real.sum()
 

@@ -1,4 +1,4 @@
-"""The triton engine against ducc0 in double precision: on the card if there is one, else interpreted."""
+"""The triton engine against ducc0 in double precision: on the card if there is one, else in the emulator."""
 
 from unittest.mock import Mock
 
@@ -10,7 +10,7 @@ from torchlens.errors import InputError, ResourceError
 from torchlens.sphere import Grid, almxfl, dot, get_engine, n_alm
 from torchlens.sphere.engines import triton as module
 from torchlens.sphere.transform import n_components
-from torchlens_kernels import launch, points
+from torchlens_kernels import points
 
 CARD = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if CARD else "cpu")
@@ -175,46 +175,9 @@ def test_at_the_largest_size_that_this_machine_can_run(engine, spin):
     assert_matches(engine, lambda e: e.rings(healpix, lmax), alm, maps, spin)
 
 
-def watch_memory(monkeypatch):
-    """Make the interpreter refuse what a card gets wrong: stray addresses, and programs that share one."""
-    from triton.runtime import interpreter
-
-    builder, run = interpreter.InterpreterBuilder, interpreter.GridExecutor.__call__
-    load, store, spans, writers = builder.create_masked_load, builder.create_masked_store, [], {}
-
-    def start(self, *arguments, **options):
-        tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-        assert all(tensor.is_contiguous() for tensor in tensors)
-        spans[:] = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
-        writers.clear()
-        run(self, *arguments, **options)
-
-    def addresses(pointers, mask):
-        used = pointers.data[mask.data.astype(bool)]
-        assert used.size == 0 or any(low <= used.min() and used.max() < high for low, high in spans)
-        return used
-
-    def checked_load(self, pointers, mask, *rest):
-        addresses(pointers, mask)
-        return load(self, pointers, mask, *rest)
-
-    def checked_store(self, pointers, value, mask, *rest):
-        for address in addresses(pointers, mask).tolist():
-            assert writers.setdefault(address, self.grid_idx) == self.grid_idx
-        return store(self, pointers, value, mask, *rest)
-
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", start)
-    monkeypatch.setattr(builder, "create_masked_load", checked_load)
-    monkeypatch.setattr(builder, "create_masked_store", checked_store)
-
-
-@pytest.mark.parametrize(("precision", "spin", "batch"), [("single", 2, 2), ("double", 0, 1)])
-def test_the_tiles_of_a_card(monkeypatch, precision, spin, batch):
-    engine, grid = module.TritonEngine(DEVICE, precision), GRIDS["ragged"]
-    engine.tables.kept.clear()
-    monkeypatch.setattr(launch, "WIDE_TILES", False)
-    if not CARD:
-        watch_memory(monkeypatch)
+@pytest.mark.parametrize(("spin", "batch"), [(2, 2), (0, 1)])
+def test_the_smallest_band_limit_under_large_displacements(engine, spin, batch):
+    grid = GRIDS["ragged"]
     alm, maps, step = inputs(grid, 4, spin, batch, step=1)
     assert_matches(engine, lambda e: e.rings(grid, 4), alm, maps, spin)
     alm[:, 1:] = 0
