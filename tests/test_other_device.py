@@ -1,6 +1,6 @@
-"""Everything above the kernels on a CUDA card, or without one on a stand-in that is as strict."""
+"""Whole estimates on a CUDA card, or without one on a stand-in that is as strict, with emulated kernels."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from unittest.mock import Mock
 
@@ -9,9 +9,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import torchlens as tl
-import torchlens.sphere.engines.harmonics  # its library must load outside the stand-in
 from skies import apart, cap, car, small
 from torchlens.io import write_map
+
+with suppress(ImportError):  # then only the tests of that engine fail
+    import torchlens.sphere.engines.harmonics  # its library must load outside the stand-in
 
 CARD = torch.device("cuda:0")
 TAKE_HOST_SCALARS = {"add", "sub", "rsub", "mul", "div", "rdiv", "pow", "where", "lt", "le", "gt", "ge"}
@@ -68,6 +70,7 @@ class StandIn(TorchFunctionMode):
 def card(monkeypatch):
     if not torch.cuda.is_available():
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**33, 2**33))
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: Mock(total_memory=2**33))
     with nullcontext() if torch.cuda.is_available() else StandIn():
         yield
 
@@ -80,20 +83,24 @@ def test_the_card_refuses_the_host(card, slip):
         slip(torch.ones(2, device="cuda"))
 
 
-def surveys():
+@pytest.fixture
+def survey(request):
     theory, experiment = small("so-tp", 250)
-    yield theory, experiment
-    beam, mask = experiment.beams(30)[0], cap(tl.Healpix(8), 0.7)
+    if request.param == "alm":
+        return theory, experiment
     maps = experiment.replace(pixel_window=True, noise_t=20 * experiment.noise_t, lmin=5)
-    yield theory, maps.replace(fields="P", mask=mask, beam=[beam, beam**1.1, beam**0.9, beam])
+    if request.param == "healpix":
+        beam, mask = experiment.beams(30)[0], cap(tl.Healpix(8), 0.7)
+        return theory, maps.replace(fields="P", mask=mask, beam=[beam, beam**1.1, beam**0.9, beam])
     mask = cap(car(7.5, band=(-60, 40)), 0.8)
-    yield theory, maps.replace(fields="T", mask=mask, stripes=(1, 1), filter="isotropic")
+    return theory, maps.replace(fields="T", mask=mask, stripes=(1, 1), filter="isotropic")
 
 
-@pytest.mark.parametrize(("theory", "experiment"), list(surveys()), ids=["alm", "healpix", "car"])
-def test_a_card_gives_the_cpus_results(card, theory, experiment):
-    results = []
-    for backend in ({"device": "cuda", "engine": "harmonics"}, {"device": "cpu"}):
+@pytest.mark.parametrize("engine", ["triton", "harmonics"])
+@pytest.mark.parametrize("survey", ["alm", "healpix", "car"], indirect=True)
+def test_a_card_gives_the_cpus_results(survey, card, engine):
+    (theory, experiment), results = survey, []
+    for backend in ({"device": "cuda", "engine": engine}, {"device": "cpu"}):
         sky = tl.simulate(theory, experiment, **backend)
         rec = tl.Reconstructor(theory, experiment, mean_field_sims=2, map_mean_field_sims=0, **backend)
         data = rec.prepare(sky.splits)
@@ -123,8 +130,9 @@ def test_a_run_on_a_card_gives_the_cpus_band_powers(card, tmp_path, monkeypatch)
     }
     found, expected = (
         tl.run(tables | backend | {"output": tmp_path / backend["device"]})
-        for backend in ({"device": "cuda", "engine": "harmonics"}, {"device": "cpu"})
+        for backend in ({"device": "cuda"}, {"device": "cpu"})
     )
+    assert found.config["engine"] == "triton"
     for name, bands in expected.estimators.items():
         assert (abs(found[name].values - bands.values) < 0.02 * bands.sigma).all()
 

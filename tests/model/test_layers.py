@@ -48,8 +48,9 @@ def gradients(layer, *inputs):
     return torch.autograd.grad(layer(*leaves).sky.abs().square().sum(), leaves)
 
 
-@pytest.mark.parametrize("pixels", [PIXELS, car(15, band=(-50, 30))], ids=["healpix", "car"])
-def test_maps(pixels):
+@pytest.mark.parametrize("kind", ["healpix", "car"])
+def test_maps(kind):
+    pixels = PIXELS if kind == "healpix" else car(15, band=(-50, 30))
     layer, alm = tl.MapLayer("TP", 6, pixels, pixel_window=True, **DOUBLE), random_alm(6, 0, (2, 3))[:, :, 0]
     maps = layer(alm)
     assert maps.shape == (2, 3, *pixels.shape)
