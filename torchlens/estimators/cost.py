@@ -90,7 +90,7 @@ def seconds_needed(estimators: Estimators, n_splits: int, names: list[str], pair
     if estimators.anisotropic:
         total += len({cross for _, cross in jobs}) * estimators.sims * (qe(1) + 10 * transform)
         total += (
-            sum(iterative for iterative, _ in jobs) * estimators.map_sims * (maximum(1) + 100 * transform)
+            sum(iterative for iterative, _ in jobs) * estimators.map_sims * 2 * (maximum(1) + 10 * transform)
         )
     return total * (1 if settings.cleaned is None else 2)
 

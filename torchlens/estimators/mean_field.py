@@ -1,12 +1,11 @@
 """The estimators less their mean fields: what a mask or uneven noise gives them without any lensing."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.ndimage import uniform_filter1d
 from torch import Tensor
 
 from torchlens import progress
@@ -15,6 +14,7 @@ from torchlens.estimators.posterior import Posterior
 from torchlens.estimators.recipe import Recipe
 from torchlens.estimators.response import reciprocal
 from torchlens.estimators.split_algebra import Legs
+from torchlens.estimators.templates import denoised, templates
 from torchlens.model.mocks import Mocks
 from torchlens.model.noise import IsotropicNoise
 from torchlens.model.random import Key
@@ -25,8 +25,6 @@ from torchlens.sphere.pixels import Sampler
 QE_ERROR = 5e-3
 # Its mean field's simulations may be this many times rougher: their scatter leaves far more in the mean.
 ROUGHER = 10
-# How many multipoles are averaged to tell a mean field from the scatter of its simulations.
-SMOOTHING = 9
 
 
 class Estimators:
@@ -52,13 +50,8 @@ class Estimators:
             given, mean = resize(torch.atleast_2d(mean_field), posterior.lmax_phi), torch.zeros_like(raw)
             mean[: len(given)] = almxfl(given, posterior.qe_response[: len(given)])
         elif mean_field and self.anisotropic:
-            mean = self._mean(
-                ("QE", legs.noise),
-                self.sims,
-                lambda key: self._mocks.simulator.gaussian_sky(key, "lensed", self._mocks.lmax),
-                lambda estimators, simulated: estimators.posterior.quadratic(simulated, ROUGHER * QE_ERROR),
-                posterior.qe_response**2 * posterior.qe.n0(1),
-            )
+            draw = partial(self._quadratic_draw, legs.noise)
+            mean = self._mean(("QE", legs.noise), self.sims, draw, self._qe_scatter)
         else:
             return raw, None
         return raw - mean, mean
@@ -70,14 +63,9 @@ class Estimators:
         phi, history = self._iterate(legs, recipe, mean_field)
         if mean_field is not True or not self.anisotropic or not self.map_sims:
             return phi, None, history
-        posterior, rows = self.posterior, recipe.rows
-        mean = self._mean(
-            ("MAP", legs.noise, recipe),
-            self.map_sims,
-            lambda key: self._mocks.simulator.lensed_sky(key)[0],
-            lambda estimators, simulated: estimators._iterate(simulated, recipe, True)[0],
-            (posterior.priors * posterior.qe_variances * posterior.qe_response)[rows],
-        )
+        draw = partial(self._maximum_draw, legs.noise, recipe)
+        scatter = np.sqrt(reciprocal(self.posterior.curvatures[recipe.rows]))
+        mean = self._mean(("MAP", legs.noise, recipe), self.map_sims, draw, scatter)
         return phi - mean, mean, history
 
     def with_lmin_b(self, lmin_b: int) -> "Estimators":
@@ -99,57 +87,65 @@ class Estimators:
         del raw
         return self.posterior.maximum(legs, start, None if mean is None else mean[recipe.rows], recipe)
 
-    def _mean(
-        self,
-        name: tuple,
-        count: int,
-        draw: Callable[[Key], Tensor],
-        estimate: Callable[["Estimators", Legs], Tensor],
-        power: NDArray,
-    ) -> Tensor:
-        """The mean estimate, of roughly this power, over skies observed with `name[1]` times the noise.
-
-        Each is paired with the estimate from the same sky seen whole, which has no mean but, away from
-        the edges, much the same scatter. What scatter is left is Wiener-filtered out of the mean.
-        """
-        if name in self._means:
-            return self._means[name]
-        kind, share, noise, whole = name[0], name[1], self.posterior.noise, self._whole_sky
-        total, squares = torch.zeros(()), torch.zeros(())
-        with progress.task(f"Simulating the {kind}'s mean field", count, announce=True) as advance:
-            for index in range(count):
-                key = ("mean field", kind, index)
-                sky = draw(key)
-                found = estimate(self, Legs(self._mocks.observed(sky, key, share), share))
-                plain = whole.posterior.noise.weigh(almxfl(resize(sky, noise.lmax), noise.transfer))
-                found -= self._cut(estimate(whole, Legs(plain, 0.0)), power)
-                total, squares = total + found, squares + spectrum(found)
-                advance(1, "")
-        mean = total / count
-        signal = spectrum(mean).cpu().numpy()
-        scatter = (squares.cpu().numpy() / count - signal) / (count - 1)
-        excess = uniform_filter1d(signal * reciprocal(scatter), SMOOTHING)
-        self._means[name] = almxfl(mean, 1 - 1 / np.maximum(excess, 1))
+    def _mean(self, name: tuple, count: int, draw: Callable[[Key], Tensor], scale: NDArray) -> Tensor:
+        """The mean of some draws, whose scatter at each L is roughly in proportion to `scale`."""
+        if name not in self._means:
+            total, squares = torch.zeros(()), torch.zeros(())
+            with progress.task(f"Simulating the {name[0]}'s mean field", count, announce=True) as advance:
+                for index in range(count):
+                    found = almxfl(draw(("mean field", name[0], index)), reciprocal(scale))
+                    total, squares = total + found, squares + spectrum(found)
+                    advance(1, "")
+            mean = total / count
+            error = (squares / count - spectrum(mean)).cpu().numpy() / (count - 1)
+            shapes = templates(self.posterior.noise, self._sampler)
+            self._means[name] = almxfl(denoised(mean, error, shapes), scale)
         return self._means[name]
 
-    def _cut(self, alm: Tensor, power: NDArray) -> Tensor:
-        """A full-sky estimate cut to the observed sky; whitened first, so that no L swamps another."""
-        noise, sampler, root = self.posterior.noise, self._sampler, np.sqrt(power)
+    def _quadratic_draw(self, share: float, key: Key) -> Tensor:
+        """The QE of a Gaussian sky with this share of the noise, less that of the same sky seen whole.
+
+        The second has no mean but, away from the edges, much the same scatter.
+        """
+        noise, whole, error = self.posterior.noise, self._whole_sky, ROUGHER * QE_ERROR
+        sky = self._mocks.simulator.gaussian_sky(key, "lensed", self._mocks.lmax)
+        found = self.posterior.quadratic(Legs(self._mocks.observed(sky, key, share), share), error)
+        plain = whole.noise.weigh(almxfl(resize(sky, noise.lmax), noise.transfer))
+        return found.sub_(self._cut(whole.quadratic(Legs(plain, 0.0), error)))
+
+    def _maximum_draw(self, share: float, recipe: Recipe, key: Key) -> Tensor:
+        """The mean MAP of two skies with opposite potentials, which would be most of the scatter of one."""
+        found = []
+        for side, sign in enumerate((1, -1)):
+            sky = self._mocks.simulator.lensed_sky((*key, side), key, sign)[0]
+            simulated = Legs(self._mocks.observed(sky, (*key, side), share), share)
+            del sky
+            found.append(self._iterate(simulated, recipe, True)[0])
+        return (found[0] + found[1]) / 2
+
+    def _cut(self, alm: Tensor) -> Tensor:
+        """A full-sky QE cut to the observed sky; whitened first, so that no L swamps another."""
+        noise, sampler, root = self.posterior.noise, self._sampler, self._qe_scatter
         seen = noise.mask > 0 if noise.experiment.pixel_filter else noise.mask**2
         maps = sampler.synthesis(almxfl(alm, reciprocal(root))[..., None, :]).mul_(seen * noise.area)
         return almxfl(sampler.adjoint(maps)[..., 0, :], root)
 
     @cached_property
-    def _whole_sky(self) -> "Estimators":
-        """The estimators for the whole sky at the mean depth."""
+    def _qe_scatter(self) -> NDArray:
+        """The rms of the raw QE's noise at each L."""
+        return np.sqrt(self.posterior.qe_response**2 * self.posterior.qe.n0(1))
+
+    @cached_property
+    def _whole_sky(self) -> Posterior:
+        """The posterior for the whole sky at the mean depth."""
         posterior, noise = self.posterior, self.posterior.noise
         curves = noise.power / noise.window**2
         experiment = noise.experiment.replace(
             **dict.fromkeys(("ivar", "mask", "filter", "stripes")),
             **{"noise_curve_t": curves[0], "noise_curve_p": curves[-1], "knee_t": 0, "knee_p": 0},
         )
-        even = IsotropicNoise(experiment, noise.engine.on(noise.engine.patch.all_rings), None)
-        return Estimators(Posterior(posterior.theory, even, posterior.settings), 0, 0)
+        even = IsotropicNoise(experiment, noise.engine, None)
+        return Posterior(posterior.theory, even, posterior.settings)
 
     @cached_property
     def _sampler(self) -> Sampler:

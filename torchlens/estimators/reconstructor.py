@@ -99,8 +99,8 @@ class Reconstructor:
         cleaned: Mapping[str, Any] | None = None,
         curl: bool = False,
         curl_prior: float | ArrayLike = CURL_PRIOR,
-        mean_field_sims: int = 32,
-        map_mean_field_sims: int = 8,
+        mean_field_sims: int = 12,
+        map_mean_field_sims: int = 2,
         whole_sphere: bool = False,
     ) -> None:
         experiment.require_same_sky(theory)

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchlens.sphere import Engine, Grid, almxfl, lmax_of, n_alm, resize
+from torchlens.sphere import Engine, Grid, almxfl, lmax_of, resize
 from torchlens.sphere.alm import expand, zeros
 
 
@@ -139,7 +139,7 @@ class Lensing:
     def _through(self, to_map: Callable, to_alm: Callable, alm: Tensor, lmax: int) -> Tensor:
         if self.phi is None:
             return resize(alm, lmax)
-        out = alm.new_empty(*alm.shape[:2], n_alm(lmax, self.lensed.repeats))
+        out = zeros(alm, alm.shape[:2], lmax)
         for batch in self._batches(len(alm)):
             for spin, part in spin_fields(self.components):
                 out[batch, part] = to_alm(to_map(alm[batch, part], spin), spin)

@@ -69,11 +69,11 @@ class Simulator:
         count = np.flatnonzero(root.any(axis=(0, 1)))[-1] + 1
         return multiply(root[:, :, :count], white_alm((*key, "cmb"), count, lmax, self.engine))
 
-    def lensed_sky(self, key: Key, lens: Key | None = None) -> tuple[Tensor, Tensor]:
-        """A batch of one lensed sky, and its potential, which is that of the key `lens` if given."""
+    def lensed_sky(self, key: Key, lens: Key | None = None, sign: int = 1) -> tuple[Tensor, Tensor]:
+        """A batch of one lensed sky, and its potential: `sign` times that of the key `lens` if given."""
         lmax = self.lmax_sky
         white = white_alm((*(lens or key), "phi"), 1, lmax, self.engine)[0, 0]
-        phi = almxfl(white, np.sqrt(self.theory.phi))
+        phi = almxfl(white, sign * np.sqrt(self.theory.phi))
         lensing = Lensing(self.engine, self.components, lmax, self.lmax, int(OVERSAMPLING * lmax), phi)
         return lensing(self.gaussian_sky(key, "unlensed", lmax)), phi
 

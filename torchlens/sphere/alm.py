@@ -8,6 +8,7 @@ import math
 from functools import cache, lru_cache
 from typing import TypeVar
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch import Tensor
 from torchlens.errors import InputError
 
 Orders = TypeVar("Orders", Tensor, NDArray)
+NUMPY_TYPES = {torch.complex64: np.complex64, torch.complex128: np.complex128}
 
 
 @cache
@@ -90,7 +92,11 @@ def almxfl(alm: Tensor, fl: ArrayLike | Tensor) -> Tensor:
 
 def zeros(like: Tensor, batch: tuple[int, ...], lmax: int) -> Tensor:
     """Alm of the same kind as `like`, with other leading axes and another band limit."""
-    return like.new_zeros(*batch, n_alm(lmax, repeats_of(like)))
+    shape = *batch, n_alm(lmax, repeats_of(like))
+    if like.device.type != "cpu" or like.dtype not in NUMPY_TYPES:
+        return like.new_zeros(shape)
+    # NumPy asks for huge pages, which fault in several times faster than torch's.
+    return repeating(torch.from_numpy(np.zeros(shape, NUMPY_TYPES[like.dtype])), repeats_of(like))
 
 
 def resize(alm: Tensor, lmax: int) -> Tensor:
