@@ -92,7 +92,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parts = {part.__name__: part for part in (sky, peer)}
     parser.add_argument("part", choices=parts)
-    parser.add_argument("--masks", nargs="+", choices=FOOTPRINTS, default=FOOTPRINTS)
+    parser.add_argument("--masks", nargs="+", choices=FOOTPRINTS, default=["wide", "deep"])
     parser.add_argument("--shrink", type=int, default=4)
     parser.add_argument("--seed", type=int, default=1, help="of the mask and the sky")
     parser.add_argument("--tolerance", type=float, default=0.04, help="of the maximum that both are held to")

@@ -25,7 +25,13 @@ def deep(theta, phi, random):
     return np.maximum(abs(x), abs(y)) < 1, 1.6 * np.exp(-0.8 * np.minimum(x**2 + y**2, 2))
 
 
-FOOTPRINTS = {"wide": wide, "deep": deep}
+def crowded(theta, phi, random):
+    """A strip along the equator, whose copies are as close as they may be on a sky shrunk by 8."""
+    mask = (abs(theta - np.pi / 2) < 0.2) & ((phi - random.uniform(0, 6)) % (2 * np.pi) < np.radians(95.5))
+    return mask, np.ones_like(theta)
+
+
+FOOTPRINTS = {"wide": wide, "deep": deep, "crowded": crowded}
 
 
 def survey(name, shrink, seed=0, preset="s4-p", **changes):

@@ -2,6 +2,8 @@
 
 python scripts/validate_masked.py correlation     # the MAP on 40% of a small sky, beside the full sky's
 python scripts/validate_masked.py preconditioner  # time to equal error, beside a diagonal preconditioner
+python scripts/validate_masked.py patch           # a field on its patch, beside the whole sphere
+python scripts/validate_masked.py mean_field      # the error of the QE's mean field
 python scripts/validate_masked.py band            # an ACT-like CAR band at lmax 3000
 """
 
@@ -9,10 +11,11 @@ import argparse
 import contextlib
 import time
 from functools import partial
-from unittest.mock import patch
+from unittest import mock
 
 import healpy as hp
 import numpy as np
+from footprints import FOOTPRINTS, distances, survey
 from measure import hardware, header, measured, row
 from pixell import enmap
 
@@ -163,9 +166,9 @@ class Filtering:
 @contextlib.contextmanager
 def diagonal():
     with (
-        patch("torchlens.model.preconditioner.Blobs", lambda *_: None),
-        patch("torchlens.model.slip.WORTH_MENDING", np.inf),
-        patch("torchlens.model.wiener.MAX_STEPS", 10**5),
+        mock.patch("torchlens.model.preconditioner.Blobs", lambda *_: None),
+        mock.patch("torchlens.model.slip.WORTH_MENDING", np.inf),
+        mock.patch("torchlens.model.wiener.MAX_STEPS", 10**5),
     ):
         yield
 
@@ -191,6 +194,49 @@ def preconditioner(args):
                 row(preset, name, deflected, left, steps, seconds, their_steps, theirs, *ratios)
 
 
+def patch(args):
+    edges = (2, 20, 40, 100, 200, 500, 1000)
+    header("Case", "Mask", "Copies", "Estimate", f"Distances for kL from {edges}")
+    for preset in args.presets:
+        for name in args.footprints or ["deep"]:
+            theory, experiment = survey(name, args.shrink or 8, 1, preset)
+            splits = tl.simulate(theory, experiment, 2, 1).splits
+            recs = [tl.Reconstructor(theory, experiment, whole_sphere=whole) for whole in (False, True)]
+            data = [rec.prepare(splits) for rec in recs]
+            options = {"mean_field": recs[0].quadratic(data[0]).mean_field, "tolerance": args.tolerance}
+            for estimator in ("qe-cross", "map-cross"):
+                found = [
+                    rec.estimate(one, estimator, **options).phi_wiener
+                    for rec, one in zip(recs, data, strict=True)
+                ]
+                apart = distances(*found, data[0].estimators.posterior.curvature, experiment, edges)
+                row(preset, name, experiment.patch.repeats, estimator, apart)
+
+
+def mean_field(args):
+    """Two independent means of many skies stand for the truth: the product of the two errors has no scatter."""
+    header("Case", "Mask", "Seconds", "Error power over N0, for kL below 200, 500, 1000 and above")
+    for preset in args.presets:
+        for name in args.footprints or ["wide", "deep"]:
+            theory, experiment = survey(name, args.shrink or 20, 1, preset)
+            rec = tl.Reconstructor(theory, experiment)
+            data = rec.prepare(tl.simulate(theory, experiment, 2).splits)
+            found, seconds, _ = measured(partial(rec.quadratic, data))
+            whole = tl.Reconstructor(theory, experiment, whole_sphere=True)
+            draw = partial(
+                whole.prepare(tl.simulate(theory, experiment, 2).splits).estimators._quadratic_draw, 0.0
+            )
+            truths = [sum(draw(("truth", half, index))[0] for index in range(40)) / 40 for half in range(2)]
+            errors = (almxfl(found.mean_field, found.response) - truth for truth in truths)
+            power, ell = (
+                spectrum(*errors).cpu().numpy()[2:] / found.response[2:],
+                np.arange(2, experiment.lmax + 1),
+            )
+            bands = np.digitize(experiment.shrink * ell, [200, 500, 1000])
+            means = np.bincount(bands, power * (ell + 0.5)) / np.bincount(bands, ell + 0.5)
+            row(preset, name, seconds, list(means / data.sky_fraction))
+
+
 def band(args):
     theory, experiment = small("act-t", args.shrink or 1)
     experiment = act_like(experiment)
@@ -209,11 +255,13 @@ def band(args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parts = {part.__name__: part for part in (correlation, preconditioner, band)}
+    parts = {part.__name__: part for part in (correlation, preconditioner, patch, mean_field, band)}
     parser.add_argument("part", choices=parts)
     parser.add_argument("--skies", type=int, default=3)
     parser.add_argument("--error", type=float, default=0.002, help="of the gradient, in standard deviations")
-    parser.add_argument("--shrink", type=int, help="by default 1 for the band, and 20 for the preconditioner")
+    parser.add_argument("--shrink", type=int, help="by default 1 for the band, 8 for the patch, and else 20")
+    parser.add_argument("--tolerance", type=float, default=0.01, help="of the MAPs on a patch")
+    parser.add_argument("--footprints", nargs="+", choices=FOOTPRINTS)
     parser.add_argument("--presets", nargs="+", default=["s4-p", "act-t"])
     parser.add_argument("--masks", nargs="+", choices=SURVEYS, default=SURVEYS)
     args = parser.parse_args()

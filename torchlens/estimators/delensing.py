@@ -72,8 +72,13 @@ def delens(
     noise, wiener = posterior.noise, posterior.map_filter
     lensing = posterior.lensing(wiener, potentials, COARSE_GRID)
     sky = wiener.solve(coadd.data[:, : len(noise.components)], lensing, SKY_ERROR).sky
-    fields = dict(zip(noise.components, one_copy(noise.engine, resize(sky[0], noise.lmax)), strict=True))
-    template = one_copy(noise.engine, lensing(sky)[0, -1].clone()) if "b" in fields else None
+    kept = np.arange(noise.lmax + 1) > 1  # cutting out a copy gives it a monopole and a dipole
+
+    def whole(alm: Tensor) -> Tensor:
+        return almxfl(one_copy(noise.engine, alm), kept)
+
+    fields = dict(zip(noise.components, whole(resize(sky[0], noise.lmax)), strict=True))
+    template = whole(lensing(sky)[0, -1]) if "b" in fields else None
     return Delensed(fields.get("t"), fields.get("e"), template, noise.experiment.limits("b")[0])
 
 

@@ -56,7 +56,7 @@ class Healpix(Pixels):
         for start, nphi, phi0 in zip(grid.ringstart[rings], grid.nphi[rings], grid.phi0[rings], strict=True):
             turns = phi0 / (2 * np.pi) + np.flatnonzero(seen[start : start + nphi]) / nphi
             longitudes[np.rint(count * turns).astype(int) % count] = True
-        return grid.theta[rings], 2 * np.pi / count * np.flatnonzero(longitudes)
+        return grid.theta[rings], np.linspace(0, 2 * np.pi, count, endpoint=False)[longitudes]
 
     def window(self, lmax: int, spin: int = 0) -> NDArray[np.float64]:
         """The root of the mean of `d^l_ss` over the pairs of points that share a pixel.
