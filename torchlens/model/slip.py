@@ -58,6 +58,7 @@ def slip_at(design: Design, lensing: Lensing) -> tuple[Slip | None, NDArray]:
     signal, nuisance = ((part**2).sum(2) for part in (sky, design.nuisance))
     # Where both have a mode, it can cancel up to the smaller of their priors. A twin has no prior.
     alone = np.where(signal > 0, np.minimum(signal, nuisance), nuisance)
+    alone[design.beyond.any(2)] = 0  # a slip of such fine patterns is not small, so this cannot mend it
     gradients = slope * np.where((design.nuisance @ design.twins).any(2), signal, alone)
     if (gradients * seen[0]).max() <= WORTH_MENDING:
         return None, slope * seen[0]

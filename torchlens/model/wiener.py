@@ -144,7 +144,7 @@ class SkySystem(Whitened):
         found = conjugate_gradients(self, value, image, descent, tolerance, MAX_STEPS, min_steps=1)
         if rounds:
             found = self._refined(found, tolerance)
-        residual = multiply(diagonal(-self.noise.transfer), image)
+        residual = multiply(-self.design.to_residual, image)
         lag = multiply(self.design.unwhiten, found.residual)
         return Filtered(multiply(self.design.sky, value), residual, value, found.steps, lag)
 

@@ -1,0 +1,44 @@
+"""Skies inside the Fourier stripes that are cut from CAR maps."""
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchlens.model.blobs import Term
+from torchlens.model.design import Design
+from torchlens.model.fields import diagonal, multiply, spin_fields
+from torchlens.model.noise import PixelNoise
+
+# The share of a stripe's power that the mask scatters out of the stripes, where the data see it.
+LEAK = 0.05
+# The signal-to-noise ratio above which a field's stripes are worth their transforms.
+WORTH_A_TERM = 30.0
+
+
+def stripe_terms(noise: PixelNoise, design: Design) -> dict[int, Term]:
+    """By spin. They lie on the observed sky."""
+    stripes = noise.experiment.stripes
+    if stripes is None:
+        return {}
+    precision = design.observed_precision[:, : noise.lmax + 1]
+    level = noise.level * (precision > 0)
+    precision = np.where(precision > 0, precision, 1)
+    # The variance of a mode in the stripes, less what the isotropic term gives it.
+    variance = 1 / (precision + LEAK * level) - 1 / (precision + level)
+    lift = design.lift @ diagonal(np.sqrt(variance) / noise.window, len(design.lift) - 1)
+    return {
+        spin: _term(noise, spin, lift[:, :, part], stripes)
+        for spin, part in spin_fields(noise.components)
+        if (level / precision)[part].max() > WORTH_A_TERM
+    }
+
+
+def _term(noise: PixelNoise, spin: int, lift: NDArray, stripes: tuple[float, float]) -> Term:
+    sampler, root = noise.sampler, noise.area.sqrt()
+
+    def term(residual: Tensor, out: Tensor) -> None:
+        maps = sampler.synthesis(multiply(lift[: noise.lmax + 1].mT, residual), spin).mul_(root)
+        maps -= sampler.without_stripes(maps, *stripes)
+        multiply(lift, sampler.adjoint(maps.mul_(root), spin), out)
+
+    return term
