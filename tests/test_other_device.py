@@ -26,7 +26,8 @@ def tensors(value):
 
 
 def on_card(tensor):
-    return "on_card" in vars(tensor)
+    """The mark is on the memory, since a tensor can change its type unseen by the stand-in."""
+    return hasattr(tensor.untyped_storage(), "on_card")
 
 
 def refuse_mixing(name, args, given):
@@ -62,7 +63,7 @@ class StandIn(TorchFunctionMode):
         if source != target and given and result is given[0]:
             result = result.clone()
         for tensor in tensors(result) if target else ():
-            tensor.on_card = True
+            tensor.untyped_storage().on_card = True
         return result
 
 
