@@ -7,7 +7,7 @@ from hypothesis import settings
 
 # Without a card the compiled kernels run in the emulator, unless Triton's interpreter is asked for.
 if not torch.cuda.is_available() and find_spec("triton") and not os.environ.get("TRITON_INTERPRET"):
-    from kernels import emulator
+    import emulator
     from torchlens.sphere.engines import triton as engine
 
     emulator.install()

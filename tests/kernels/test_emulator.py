@@ -4,7 +4,7 @@ import pytest
 import torch
 import triton.language as tl
 
-from kernels.emulator import KernelFault
+from emulator import KernelFault
 from torchlens_kernels.launch import INTERPRETED, kernel, launch
 
 pytestmark = pytest.mark.skipif(
