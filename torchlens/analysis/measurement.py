@@ -30,7 +30,8 @@ from torchlens.model.wiener import Filtered
 from torchlens.sphere import resize, spectrum
 from torchlens.sphere.memory import free_memory
 
-TEMPERATURE_STEPS = 3
+# Enough for temperature alone, and for a MAP that steps with each sky's own curvature.
+QUICK_STEPS = 3
 # Of the free memory, for one filtered sky. The seven solutions of four splits then take under a tenth.
 KEPT_SHARE = 0.004
 
@@ -87,7 +88,8 @@ class Measuring:
     @property
     def options(self) -> dict[str, Any]:
         """The MAP's normalisation depends on where it stops, so all skies stop after the same steps."""
-        steps = TEMPERATURE_STEPS if self.work.experiment.fields == "T" else PAPER_STEPS
+        quick = self.work.experiment.fields == "T" or self.work.data.estimators.posterior.has_hessian
+        steps = QUICK_STEPS if quick else PAPER_STEPS
         options = self.work.options
         return (
             options

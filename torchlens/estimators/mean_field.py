@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchlens import progress
+from torchlens.estimators.ascent import Ascent
 from torchlens.estimators.estimate import Iteration
 from torchlens.estimators.posterior import Posterior
 from torchlens.estimators.recipe import Recipe
@@ -44,17 +45,18 @@ class Estimators:
 
     def quadratic(self, legs: Legs, mean_field: bool | Tensor) -> tuple[Tensor, Tensor | None]:
         """The raw QE, gradient and curl, and the mean that has been taken from it."""
+        raw, mean = self.posterior.quadratic(legs, QE_ERROR), self._qe_mean(legs, mean_field)
+        return raw if mean is None else raw - mean, mean
+
+    def _qe_mean(self, legs: Legs, mean_field: bool | Tensor) -> Tensor | None:
         posterior = self.posterior
-        raw = posterior.quadratic(legs, QE_ERROR)
         if isinstance(mean_field, Tensor):
-            given, mean = resize(torch.atleast_2d(mean_field), posterior.lmax_phi), torch.zeros_like(raw)
-            mean[: len(given)] = almxfl(given, posterior.qe_response[: len(given)])
-        elif mean_field and self.anisotropic:
+            given = resize(torch.atleast_2d(mean_field), posterior.lmax_phi)
+            return almxfl(torch.cat([given, torch.zeros_like(given)])[:2], posterior.qe_response)
+        if mean_field and self.anisotropic:
             draw = partial(self._quadratic_draw, legs.noise)
-            mean = self._mean(("QE", legs.noise), self.sims, draw, self._qe_scatter)
-        else:
-            return raw, None
-        return raw - mean, mean
+            return self._mean(("QE", legs.noise), self.sims, draw, self._qe_scatter)
+        return None
 
     def maximum(
         self, legs: Legs, recipe: Recipe, mean_field: bool | Tensor
@@ -82,10 +84,7 @@ class Estimators:
         self, legs: Legs, recipe: Recipe, mean_field: bool | Tensor
     ) -> tuple[Tensor, tuple[Iteration, ...]]:
         """From the Wiener-filtered QE, whose mean field is also taken from every gradient."""
-        raw, mean = self.quadratic(legs, mean_field)
-        start = almxfl(raw[recipe.rows], self.posterior.qe_variances[recipe.rows])
-        del raw
-        return self.posterior.maximum(legs, start, None if mean is None else mean[recipe.rows], recipe)
+        return Ascent(self.posterior, legs, recipe, self._qe_mean(legs, mean_field)).maximum(QE_ERROR)
 
     def _mean(self, name: tuple, count: int, draw: Callable[[Key], Tensor], scale: NDArray) -> Tensor:
         """The mean of some draws, whose scatter at each L is roughly in proportion to `scale`."""

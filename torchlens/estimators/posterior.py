@@ -1,44 +1,29 @@
-"""The posterior of the lensing potential under one noise model: its gradient, the QE and the maximum."""
+"""The posterior of the lensing potential under one noise model: its gradient, curvature and QE."""
 
 import math
-import time
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchlens import progress
-from torchlens.errors import ConvergenceError
 from torchlens.estimators.bilinear import Bilinear, Term
-from torchlens.estimators.estimate import Iteration
-from torchlens.estimators.recipe import FINE_GRID, Recipe
+from torchlens.estimators.hessian import Mixing
+from torchlens.estimators.recipe import FINE_GRID
 from torchlens.estimators.response import Delensing, Quadratic, reciprocal
 from torchlens.estimators.settings import Settings
 from torchlens.estimators.split_algebra import Legs
 from torchlens.model.cleaned import as_filtered
 from torchlens.model.fields import Lensing, diagonal, power
-from torchlens.model.noise import Noise
+from torchlens.model.noise import Noise, PixelNoise
 from torchlens.model.theory import Theory
 from torchlens.model.wiener import WienerFilter
-from torchlens.solvers.lbfgs import ascend
-from torchlens.sphere import almxfl, dot, spectrum
 
 # The error, over its own noise, of a gradient that counts as converged.
 CONVERGED = {"single": 1e-5, "double": 1e-7}
-# Where the bands in which convergence is judged begin, as fractions of lmax_phi.
-BANDS = (0, 1 / 20, 1 / 8, 1 / 4)
-# A rough filter keeps this share of its resistance to a shift of the sky. That outweighs the true curvature
-# at the lowest few L, where it would make the steps overshoot unless the initial Hessian allows for it.
-DRAG = 2e-5
-# No sound estimate is this many times the prior's amplitude, in any band.
-RUNAWAY = 5.0
-NO_MAXIMUM = (
-    "Check the noise level, the beam and the mask. A cross-only loss need not have a maximum where "
-    "noise dominates: use more splits, a lower lmax, or the QE."
-)
+# Lensing B over the noise, above which the curvature is mostly that of the B modes that a potential makes.
+WORTH_A_HESSIAN = 2.0
 
 
 class Posterior:
@@ -49,7 +34,7 @@ class Posterior:
         self.lmax_phi = settings.lmax_phi
         self.prior = theory.phi[: self.lmax_phi + 1]
         self.priors = np.array([self.prior, settings.curl_prior])
-        self._modes = (2.0 * np.arange(self.lmax_phi + 1) + 1) * (self.prior > 0)
+        self.modes = (2.0 * np.arange(self.lmax_phi + 1) + 1) * (self.prior > 0)
         self._delensings: dict[bool, Delensing] = {}
         self._filters: dict[tuple[Noise, str], WienerFilter] = {}
 
@@ -87,6 +72,21 @@ class Posterior:
     @property
     def curvature(self) -> NDArray:
         return self.curvatures[0]
+
+    @cached_property
+    def has_hessian(self) -> bool:
+        """Whether a sky's own curvature is modelled: for deep polarisation under the pixel filter."""
+        noise = self.noise
+        if not isinstance(noise, PixelNoise) or "b" not in noise.components or not self.qe.optimal:
+            return False
+        return bool(
+            (self.theory.lensed["bb"][: noise.lmax + 1] * noise.inverse_power[-1]).max() > WORTH_A_HESSIAN
+        )
+
+    @cached_property
+    def mixing(self) -> Mixing:
+        assert isinstance(self.noise, PixelNoise)
+        return Mixing(self.theory, self.noise, self.lmax_phi)
 
     @property
     def qe_variances(self) -> NDArray:
@@ -171,76 +171,11 @@ class Posterior:
         form = self.deflected(phi)
         return form.gradient(form.filter(legs.data, error))
 
-    def maximum(
-        self, legs: Legs, start: Tensor, mean_field: Tensor | None, recipe: Recipe
-    ) -> tuple[Tensor, tuple[Iteration, ...]]:
-        """Ascend in the potential over its posterior standard deviation, where the Hessian is near 1.
-
-        If the recipe has the curl, that is a second row of `start`, the raw QE's `mean_field` and the result.
-        """
-        big_l, wiener = np.arange(self.lmax_phi + 1), self.map_filter
-        rows = recipe.rows
-        if mean_field is not None and not self.qe.optimal:
-            mean_field = almxfl(mean_field, self.qe.gain[rows])
-        drag = (
-            DRAG * wiener.leverage / 2 * big_l * (big_l + 1)
-            if recipe.secant and not wiener.in_data_space
-            else 0
-        )
-        sigma = np.sqrt(reciprocal(self.curvatures[rows] + drag)) * (self.prior > 0)
-        prior_share, signal_share = (sigma**2 * reciprocal(cl) for cl in (self.priors[rows], self.prior))
-        history: list[Iteration] = []
-        state: Any = None
-        cg_steps: tuple[int, ...] = ()
-
-        def uphill(point: Tensor) -> Tensor:
-            nonlocal state, cg_steps
-            size = self._worst_band(spectrum(point).cpu().numpy() * signal_share)
-            if not size < RUNAWAY:
-                raise ConvergenceError(
-                    f"The iteration diverged: the potential is {size:.3g} times its prior's size."
-                )
-            form = self.deflected(almxfl(point, sigma), recipe.oversampling)
-            error = recipe.gradient_error(history[-1].gradient / self._scatter if history else None)
-            filtered = form.filter(legs.data, error, state)
-            state, cg_steps = filtered.state, tuple(filtered.steps)
-            gradient = form.gradient(filtered)[rows]
-            if mean_field is not None:
-                gradient = gradient - mean_field
-            return almxfl(gradient, sigma).sub_(almxfl(point, prior_share))
-
-        def mean_product(a: Tensor, b: Tensor) -> float:
-            return float(dot(a, b).sum()) / (self._modes.sum() * self.noise.sky_fraction)
-
-        steps = ascend(uphill, almxfl(start, reciprocal(sigma)), mean_product, recipe.length, recipe.secant)
-        with progress.task("MAP steps", recipe.steps) as advance:
-            try:
-                while not history or not recipe.finished(history):
-                    clock = time.perf_counter()
-                    step = next(steps)
-                    left = spectrum(step.remaining).cpu().numpy()
-                    sizes = self._worst_band(left), self._worst_band(left * prior_share), step.slope
-                    seconds = time.perf_counter() - clock
-                    history.append(Iteration(len(history) + 1, *sizes, step.length, cg_steps, seconds))
-                    advance(1, f"distance {sizes[0]:.3f}")
-            except ConvergenceError as error:
-                raise ConvergenceError(f"{error} {NO_MAXIMUM}") from None
-        return almxfl(step.point, sigma), tuple(history)
-
-    def _worst_band(self, squares: NDArray) -> float:
-        """The root of the largest mean over the observed modes of a band."""
-        # A band needs a few multipoles for its mean to be steady.
-        edges = sorted({0, *(edge for edge in (int(band * self.lmax_phi) for band in BANDS) if edge > 4)})
-        means = np.add.reduceat(squares * self._modes, edges, -1) * reciprocal(
-            np.add.reduceat(self._modes, edges)
-        )
-        return math.sqrt(means.max() / self.noise.sky_fraction)
-
     @cached_property
-    def _scatter(self) -> float:
+    def scatter(self) -> float:
         """The rms noise of the gradient, in posterior standard deviations."""
         return math.sqrt(
-            max(1 - np.average(reciprocal(self.prior * self.curvature), weights=self._modes), 1e-12)
+            max(1 - np.average(reciprocal(self.prior * self.curvature), weights=self.modes), 1e-12)
         )
 
     def _amplification(self, wiener: WienerFilter) -> float:
@@ -254,7 +189,7 @@ class Posterior:
             return 1.0
         big_l = np.arange(self.lmax_phi + 1)
         shift = np.average(big_l * (big_l + 1) * reciprocal(self.curvature), weights=2 * big_l + 1)
-        return max(1.0, math.sqrt(shift * wiener.leverage / 2) / self._scatter)
+        return max(1.0, math.sqrt(shift * wiener.leverage / 2) / self.scatter)
 
     def _isotropic(self, kind: str, weights: str) -> Quadratic:
         matrices = (

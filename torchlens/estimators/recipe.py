@@ -1,6 +1,6 @@
 """How the MAP is iterated, and when it stops."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchlens.errors import ConvergenceError, InputError, choose
 from torchlens.estimators.estimate import Iteration
@@ -15,6 +15,12 @@ DISTANCE, SHARE = 0.06, 0.1
 # The error that the filter may leave in a gradient, as a share of the last one. It adds in quadrature to
 # what the next step leaves anyway, which is over half.
 ERROR_SHARE = 0.3
+# The same of the QE from which it starts, whose filter is cheaper.
+START_ERROR = 0.15
+# A step leaves about this share of the way: with an isotropic first guess of the Hessian, and with the sky's
+# own. Two of the latter do what the paper's five do, and the first is nearly whole.
+RATE, NEWTON_RATE = 0.65, 0.4
+NEWTON_STEPS, NEWTON_LENGTH = 2, 0.9
 # The gradient of a sound ascent zigzags by less than this factor.
 RELAPSE = 3.0
 
@@ -27,6 +33,7 @@ class Recipe:
     oversampling: float
     length: float = 0.5
     curl: bool = False  # whether the curl is reconstructed too
+    newton: bool = False  # whether the first guess of the Hessian is the sky's own
 
     @property
     def rows(self) -> int | slice:
@@ -47,6 +54,9 @@ class Recipe:
             raise InputError("The paper's recipe takes a fixed number of steps, and no tolerance.")
         return Recipe(steps or PAPER_STEPS, None, False, FINE_GRID)
 
+    def with_newton(self) -> "Recipe":
+        return replace(self, newton=True, length=NEWTON_LENGTH)
+
     def gradient_error(self, last: float | None) -> float:
         """A search that corrects itself needs only a gradient that points the right way.
 
@@ -54,7 +64,7 @@ class Recipe:
         """
         if not self.secant:
             return 5e-4
-        return ERROR_SHARE * (1 if last is None else min(last, 1))
+        return ERROR_SHARE * (1 if last is None else min(last, 1) * (NEWTON_RATE if self.newton else 1))
 
     def finished(self, history: list[Iteration]) -> bool:
         first, last = history[0], history[-1]
@@ -67,7 +77,8 @@ class Recipe:
                 )
             return last.step == self.steps
         near = last.distance <= (self.tolerance or DISTANCE)
-        enough = self.tolerance is None and last.step >= PAPER_STEPS and last.share <= SHARE
+        steps, share = (NEWTON_STEPS, SHARE * RATE / NEWTON_RATE) if self.newton else (PAPER_STEPS, SHARE)
+        enough = self.tolerance is None and last.step >= steps and last.share <= share
         # A distance that is estimated while the gradient grows cannot be trusted.
         if (near or enough) and last.gradient == least:
             return True

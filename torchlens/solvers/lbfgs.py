@@ -1,10 +1,11 @@
-"""L-BFGS ascent from gradients alone, in variables whose initial Hessian is the identity."""
+"""L-BFGS ascent from gradients alone, from a first guess of the inverse Hessian."""
 
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from torchlens.errors import ConvergenceError
@@ -27,8 +28,10 @@ class Step:
 
 
 class InverseHessian:
-    def __init__(self, dot: Callable[[Tensor, Tensor], float]) -> None:
-        self.dot = dot
+    def __init__(
+        self, dot: Callable[[Tensor, Tensor], float], initial: Callable[[Tensor], Tensor] = torch.clone
+    ) -> None:
+        self.dot, self.initial = dot, initial
         self.pairs: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=MEMORY)
 
     def update(self, step: Tensor, fall: Tensor) -> float:
@@ -43,6 +46,7 @@ class InverseHessian:
         for step, fall, curvature in reversed(self.pairs):
             weights.append(self.dot(step, direction) / curvature)
             direction.sub_(fall, alpha=weights[-1])
+        direction = self.initial(direction)
         for step, fall, curvature in self.pairs:
             direction.add_(step, alpha=weights.pop() - self.dot(fall, direction) / curvature)
         return direction
@@ -54,6 +58,7 @@ def ascend(
     dot: Callable[[Tensor, Tensor], float],
     length: float,
     secant: bool,
+    initial: Callable[[Tensor], Tensor] = torch.clone,
 ) -> Iterator[Step]:
     """Yield a step for each evaluation of the gradient, without end: the caller decides when to stop.
 
@@ -61,7 +66,7 @@ def ascend(
     gradient are then interpolated to the top of the line, at no further evaluation, and the next trial
     takes that length. On a quadratic this is conjugate gradients.
     """
-    inverse = InverseHessian(dot)
+    inverse = InverseHessian(dot, initial)
     point, uphill = start, gradient(start)
     del start
     first = math.sqrt(dot(uphill, uphill))
