@@ -112,7 +112,7 @@ class Ascent:
         form = posterior.deflected(almxfl(point, self.sigma), self.recipe.oversampling)
         if self._lensed is not None:
             self._state, self._lensed = self._delensed(self._lensed, form.lensing), None
-        error = self.recipe.gradient_error(history[-1].gradient / posterior.scatter if history else None)
+        error = self.recipe.gradient_error([step.gradient / posterior.scatter for step in history])
         filtered = form.filter(self.legs.data, error, self._state)
         self._state, self._cg_steps = filtered.state, tuple(filtered.steps)
         gradient = form.gradient(filtered)[self.rows]

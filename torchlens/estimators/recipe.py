@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from torchlens.errors import ConvergenceError, InputError, choose
 from torchlens.estimators.estimate import Iteration
 
@@ -15,6 +17,9 @@ DISTANCE, SHARE = 0.06, 0.1
 # The error that the filter may leave in a gradient, as a share of the last one. It adds in quadrature to
 # what the next step leaves anyway, which is over half.
 ERROR_SHARE = 0.3
+# A slow filter hides errors several times its residual. So each step that leaves this much of the gradient
+# makes all later solves tighter by a factor, up to a limit.
+STALLED, CAUTION, MOST_CAUTION = 0.9, 3.0, 30.0
 # The same of the QE from which it starts, whose filter is cheaper.
 START_ERROR = 0.15
 # A step leaves about this share of the way: with an isotropic first guess of the Hessian, and with the sky's
@@ -57,14 +62,19 @@ class Recipe:
     def with_newton(self) -> "Recipe":
         return replace(self, newton=True, length=NEWTON_LENGTH)
 
-    def gradient_error(self, last: float | None) -> float:
+    def gradient_error(self, gradients: list[float]) -> float:
         """A search that corrects itself needs only a gradient that points the right way.
 
-        The error and the `last` gradient are in units of the gradient's noise, which is about the first.
+        The error and the earlier `gradients` are in units of the gradient's noise, which is about the first.
         """
         if not self.secant:
             return 5e-4
-        return ERROR_SHARE * (1 if last is None else min(last, 1) * (NEWTON_RATE if self.newton else 1))
+        if not gradients:
+            return ERROR_SHARE
+        least = np.minimum.accumulate(gradients)
+        stalls = int((gradients[1:] > STALLED * least[:-1]).sum())
+        expected = min(least[-1], 1) * (NEWTON_RATE if self.newton else 1)
+        return ERROR_SHARE * expected / min(CAUTION**stalls, MOST_CAUTION)
 
     def finished(self, history: list[Iteration]) -> bool:
         first, last = history[0], history[-1]

@@ -41,6 +41,11 @@ class InverseHessian:
             self.pairs.append((step, fall, curvature))
         return curvature
 
+    def forget(self) -> None:
+        """Drop the last pair."""
+        if self.pairs:
+            self.pairs.pop()
+
     def __call__(self, gradient: Tensor) -> Tensor:
         direction, weights = gradient.clone(), []
         for step, fall, curvature in reversed(self.pairs):
@@ -65,22 +70,33 @@ def ascend(
     Steps are `length` times the quasi-Newton step. With `secant` that is only a trial: the point and its
     gradient are then interpolated to the top of the line, at no further evaluation, and the next trial
     takes that length. On a quadratic this is conjugate gradients.
+
+    Gradients may be rough, and the secant would carry an error on for ever. So after one that has grown,
+    the last pair is dropped and the next gradient is taken as it is.
     """
     inverse = InverseHessian(dot, initial)
     point, uphill = start, gradient(start)
     del start
     first = math.sqrt(dot(uphill, uphill))
+    previous, usual = math.inf, length
     while True:
         slope = math.sqrt(dot(uphill, uphill))
         if not slope <= BLOW_UP * first:
             raise ConvergenceError(
                 f"The iteration diverged: its gradient went from {first:.3g} to {slope:.3g}."
             )
+        grew, previous = secant and slope > previous, slope
+        if grew:
+            inverse.forget()
+            length = max(length, usual / 2)
         direction = inverse(uphill)
         step = length * direction
         trial = point + step
         yield Step(trial, direction, slope, length)
 
+        if grew:
+            point, uphill, previous = trial, gradient(trial), math.inf
+            continue
         fall = uphill - gradient(trial)
         curvature = inverse.update(step, fall)
         share = 1.0
