@@ -30,25 +30,19 @@ class Preconditioner:
     def __init__(self, noise: Noise, design: Design) -> None:
         self.components, self.design = noise.components, design
         self.blobs = Blobs(noise, design) if isinstance(noise, PixelNoise) else None
-        self.stripes = stripe_terms(noise, design) if isinstance(noise, PixelNoise) else {}
+        self.stripes = stripe_terms(noise, design) if isinstance(noise, PixelNoise) else []
 
     def at(self, lensing: Lensing) -> Callable[[Tensor], Tensor]:
         design = self.design
-        observed = [*self.stripes.values(), *([] if self.blobs is None else self.blobs.observed_terms)]
-        if lensing.phi is None:
+        observed = [*self.stripes, *([] if self.blobs is None else self.blobs.observed_terms)]
+        # For stripes alone, undoing the deflection costs more time than it saves.
+        if lensing.phi is None or not design.sharp.any():
             return self._sum(lensing, self._isotropic(0), observed)
         # Lensing moves any unlensed mode near a sharp end into the range. The unseen ones are lensed modes.
         isotropic = self._isotropic(1)
         unlensed = self._sum(lensing, isotropic, [])
-        if design.sharp.any():
-            observed.append(partial(multiply, self._isotropic(SPILL) - isotropic))
-        if not observed:
-            return unlensed
-        moved = [
-            part
-            for spin, part in spin_fields(self.components)
-            if design.sharp[part].any() or spin in self.stripes
-        ]
+        observed.append(partial(multiply, self._isotropic(SPILL) - isotropic))
+        moved = [part for _, part in spin_fields(self.components) if design.sharp[part].any()]
         term = self._unlensed(observed, lensing, slice(moved[0].start, moved[-1].stop))
         return lambda residual: _added([term], residual, unlensed(residual))
 

@@ -74,10 +74,20 @@ def slip_at(design: Design, lensing: Lensing) -> tuple[Slip | None, NDArray]:
     absorb = np.linalg.solve(
         design.prior + again * sky.mT @ level @ sky + both.mT @ level @ both, both.mT @ level
     )
-    moved = Lensing(lensing.engine, lensing.components, lmax, top, grid, potentials)
-    return Slip(moved, absorb[: top + 1]), slope * misfits(level - level @ both @ absorb)[0]
+    # On a zone, the taper of its outer rings would pass for a slip.
+    engine = lensing.engine.on(lensing.engine.patch.all_rings)
+    moved = Lensing(engine, lensing.components, lmax, top, grid, potentials)
+    return Slip(moved, absorb[: top + 1]), slope * _landed(level - level @ both @ absorb, spread)
 
 
 def _last(holds: NDArray) -> int:
     """The highest multipole at which this holds for any component."""
     return int(np.flatnonzero(holds.any(1))[-1])
+
+
+def _landed(weight: NDArray, spread: NDArray) -> NDArray:
+    """The weight that the slip of each l meets: it lands near l + L and l - L. Shaped `(l, c)`."""
+    rows, pad = np.diagonal(weight, axis1=1, axis2=2).T, len(spread) - 1
+    kernel = np.concatenate([spread[:0:-1], spread]) / 2
+    mirrored = np.pad(np.pad(rows, ((0, 0), (pad, 0)), "reflect"), ((0, 0), (0, pad)))
+    return np.array([np.convolve(row, kernel, "valid") for row in mirrored]).T

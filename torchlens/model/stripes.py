@@ -9,28 +9,28 @@ from torchlens.model.design import Design
 from torchlens.model.fields import diagonal, multiply, spin_fields
 from torchlens.model.noise import PixelNoise
 
-# The share of a stripe's power that the mask scatters out of the stripes, where the data see it.
-LEAK = 0.05
+# The share of a stripe's power that the mask and lensing scatter out of the stripes, where the data see it.
+LEAK = 0.1
 # The signal-to-noise ratio above which a field's stripes are worth their transforms.
 WORTH_A_TERM = 30.0
 
 
-def stripe_terms(noise: PixelNoise, design: Design) -> dict[int, Term]:
-    """By spin. They lie on the observed sky."""
+def stripe_terms(noise: PixelNoise, design: Design) -> list[Term]:
+    """One for each field that needs it."""
     stripes = noise.experiment.stripes
     if stripes is None:
-        return {}
+        return []
     precision = design.observed_precision[:, : noise.lmax + 1]
     level = noise.level * (precision > 0)
     precision = np.where(precision > 0, precision, 1)
     # The variance of a mode in the stripes, less what the isotropic term gives it.
     variance = 1 / (precision + LEAK * level) - 1 / (precision + level)
     lift = design.lift @ diagonal(np.sqrt(variance) / noise.window, len(design.lift) - 1)
-    return {
-        spin: _term(noise, spin, lift[:, :, part], stripes)
+    return [
+        _term(noise, spin, lift[:, :, part], stripes)
         for spin, part in spin_fields(noise.components)
         if (level / precision)[part].max() > WORTH_A_TERM
-    }
+    ]
 
 
 def _term(noise: PixelNoise, spin: int, lift: NDArray, stripes: tuple[float, float]) -> Term:
