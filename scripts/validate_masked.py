@@ -214,7 +214,7 @@ def patch(args):
 
 
 def mean_field(args):
-    """Two independent means of many skies stand for the truth: the product of the two errors has no scatter."""
+    """Two independent means of many skies stand for the truth, so their scatter drops out."""
     header("Case", "Mask", "Seconds", "Error power over N0, for kL below 200, 500, 1000 and above")
     for preset in args.presets:
         for name in args.footprints or ["wide", "deep"]:
