@@ -45,7 +45,8 @@ class Ascent:
 
     def __init__(self, posterior: Posterior, legs: Legs, recipe: Recipe, mean_field: Tensor | None) -> None:
         self.posterior, self.legs, self.rows = posterior, legs, recipe.rows
-        self.recipe = recipe.with_newton() if recipe.secant and posterior.has_hessian else recipe
+        self.on_pixels = recipe.secant and posterior.noise.experiment.pixel_filter
+        self.recipe = recipe.for_pixel_filter(posterior.has_hessian) if self.on_pixels else recipe
         self.mean_field = None if mean_field is None else mean_field[self.rows]
         big_l, wiener = np.arange(posterior.lmax_phi + 1), posterior.map_filter
         drag = DRAG * wiener.leverage / 2 * big_l * (big_l + 1) * (recipe.secant and not wiener.in_data_space)
@@ -94,7 +95,7 @@ class Ascent:
     def _quadratic(self, qe_error: float) -> Tensor:
         """The raw QE. A start needs only a rough filter, whose sky then starts the MAP's own."""
         posterior, legs = self.posterior, self.legs
-        if not self.recipe.secant or not posterior.noise.experiment.pixel_filter:
+        if not self.on_pixels:
             return posterior.quadratic(legs, qe_error)
         form = posterior.undeflected()
         filtered = form.filter(legs.data, START_ERROR) if legs.filtered is None else legs.filtered()

@@ -24,7 +24,7 @@ from torchlens.sphere.copies import one_copy
 # By default a template is for the B modes below this multipole of the real sky.
 LMIN_B = 200
 # Of the unlensed sky, in standard deviations of the posterior for each mode.
-SKY_ERROR = 0.02
+SKY_ERROR = 7e-3
 # The same of the large-scale B modes, which are a small share of all that the filter solves for.
 B_ERROR = 2e-3
 # Simulations that measure how much B power the pixel filter keeps.

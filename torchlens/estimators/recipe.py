@@ -14,18 +14,18 @@ PAPER_STEPS, MAX_STEPS = 5, 60
 # By default the iteration stops this many posterior standard deviations from the maximum; or, once it has
 # done better than the paper's steps can, when what is left is this share of the signal's amplitude.
 DISTANCE, SHARE = 0.06, 0.1
+# With a sky's own Hessian the first step is nearly whole. The paper's steps are beaten once the gradient has
+# fallen to this share of the first, and more may be left of the signal, since the last step takes most of it.
+NEWTON_LENGTH, NEWTON_FALL, NEWTON_SHARE = 0.9, 0.3, 0.16
 # The error that the filter may leave in a gradient, as a share of the last one. It adds in quadrature to
-# what the next step leaves anyway, which is over half.
-ERROR_SHARE = 0.3
+# what the next step leaves anyway, which is over half. Under the pixel filter that is less, or else the
+# residual understates the error about twice.
+ERROR_SHARE, PIXEL_ERROR_SHARE = 0.3, 0.12
+# The error of the QE from which the pixel filter's MAP starts, over its own noise.
+START_ERROR = 0.15
 # A slow filter hides errors several times its residual. So each step that leaves this much of the gradient
 # makes all later solves tighter by a factor, up to a limit.
 STALLED, CAUTION, MOST_CAUTION = 0.9, 3.0, 30.0
-# The same of the QE from which it starts, whose filter is cheaper.
-START_ERROR = 0.15
-# A step leaves about this share of the way: with an isotropic first guess of the Hessian, and with the sky's
-# own. Two of the latter do what the paper's five do, and the first is nearly whole.
-RATE, NEWTON_RATE = 0.65, 0.4
-NEWTON_STEPS, NEWTON_LENGTH = 2, 0.9
 # The gradient of a sound ascent zigzags by less than this factor.
 RELAPSE = 3.0
 
@@ -39,6 +39,7 @@ class Recipe:
     length: float = 0.5
     curl: bool = False  # whether the curl is reconstructed too
     newton: bool = False  # whether the first guess of the Hessian is the sky's own
+    error_share: float = ERROR_SHARE
 
     @property
     def rows(self) -> int | slice:
@@ -59,8 +60,9 @@ class Recipe:
             raise InputError("The paper's recipe takes a fixed number of steps, and no tolerance.")
         return Recipe(steps or PAPER_STEPS, None, False, FINE_GRID)
 
-    def with_newton(self) -> "Recipe":
-        return replace(self, newton=True, length=NEWTON_LENGTH)
+    def for_pixel_filter(self, newton: bool) -> "Recipe":
+        length = NEWTON_LENGTH if newton else self.length
+        return replace(self, newton=newton, length=length, error_share=PIXEL_ERROR_SHARE)
 
     def gradient_error(self, gradients: list[float]) -> float:
         """A search that corrects itself needs only a gradient that points the right way.
@@ -73,8 +75,7 @@ class Recipe:
             return ERROR_SHARE
         least = np.minimum.accumulate(gradients)
         stalls = int((gradients[1:] > STALLED * least[:-1]).sum())
-        expected = min(least[-1], 1) * (NEWTON_RATE if self.newton else 1)
-        return ERROR_SHARE * expected / min(CAUTION**stalls, MOST_CAUTION)
+        return self.error_share * min(least[-1], 1) / min(CAUTION**stalls, MOST_CAUTION)
 
     def finished(self, history: list[Iteration]) -> bool:
         first, last = history[0], history[-1]
@@ -87,10 +88,12 @@ class Recipe:
                 )
             return last.step == self.steps
         near = last.distance <= (self.tolerance or DISTANCE)
-        steps, share = (NEWTON_STEPS, SHARE * RATE / NEWTON_RATE) if self.newton else (PAPER_STEPS, SHARE)
-        enough = self.tolerance is None and last.step >= steps and last.share <= share
+        if self.newton:
+            enough = last.gradient <= NEWTON_FALL * first.gradient and last.share <= NEWTON_SHARE
+        else:
+            enough = last.step >= PAPER_STEPS and last.share <= SHARE
         # A distance that is estimated while the gradient grows cannot be trusted.
-        if (near or enough) and last.gradient == least:
+        if (near or (enough and self.tolerance is None)) and last.gradient == least:
             return True
         if last.step == MAX_STEPS:
             raise ConvergenceError(
