@@ -41,8 +41,7 @@ def sky_moments(posterior: Posterior, iterative: bool) -> NDArray:
 def _response(posterior: Posterior, depth: float, iterative: bool) -> NDArray:
     """R_L of the QE, or W_L of the MAP, where the pixels have `depth` times their mean weight."""
     noise = posterior.noise
-    white = noise.experiment.white_power()[:, None]
     delensing = posterior.delensing(
-        posterior.settings.curl, noise.power / (noise.power + white * (1 / depth - 1))
+        posterior.settings.curl, noise.assumed / (noise.assumed + noise.white * (1 / depth - 1))
     )
     return (delensing.weight(delensing.steps(cross=False)[-1]) if iterative else delensing.start.response)[0]

@@ -138,7 +138,7 @@ class Estimators:
     def _whole_sky(self) -> Posterior:
         """The posterior for the whole sky at the mean depth."""
         posterior, noise = self.posterior, self.posterior.noise
-        curves = noise.power / noise.window**2
+        curves = noise.assumed / noise.window**2
         experiment = noise.experiment.replace(
             **dict.fromkeys(("ivar", "mask", "filter", "stripes")),
             **{"noise_curve_t": curves[0], "noise_curve_p": curves[-1], "knee_t": 0, "knee_p": 0},

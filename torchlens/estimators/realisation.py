@@ -47,6 +47,7 @@ class Partners:
         self.mocks, self.noise = mocks, float(not name.endswith("cross"))
         self.spectra = theory.matrix(kind, noise.components, lmax)
         self.assumed = theory.matrix(kind, noise.components, noise.lmax)
+        self._share = noise.power * reciprocal(noise.assumed)  # of the noise that the filter assumes
         self._inverse, self._gain = noise.inverse_power, np.ones_like(noise.power)
         if iterative and residual is not None:
             self._gain[-1] = (
@@ -64,7 +65,7 @@ class Partners:
     def filtered_power(self) -> NDArray:
         """Their spectra after an isotropic filter, `(l, c, c)`."""
         filter = isotropic_filter(self.assumed, self._inverse)
-        noise = diagonal(self.noise * self._gain * reciprocal(self._inverse))
+        noise = diagonal(self.noise * self._gain * self._share * reciprocal(self._inverse))
         return filter @ (self.spectra[: len(filter)] + noise) @ filter
 
 

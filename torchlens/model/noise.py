@@ -24,6 +24,8 @@ from torchlens.sphere.pixels import Pixels, Sampler
 
 # Of the alm found from a whole map, relative to their norm.
 ANALYSIS_ERROR = {"single": 5e-6, "double": 1e-13}
+# The pixel filter trusts T to this signal-to-noise ratio at lmax, and no further.
+TRUSTED = 7.0
 
 
 class Noise(ABC):
@@ -39,13 +41,15 @@ class Noise(ABC):
         self.used = experiment.ranges(self.lmax)
         self.transfer = self.used * experiment.common_beam(self.lmax)
         self.power = experiment.noise_power(self.lmax)
+        self.white = experiment.white_power()[:, None]  # as the filter takes it
+        self.assumed = self.power  # by the filter
         self.window = experiment.windows(pixels, self.lmax)
         self.sky_fraction = 1.0 if self.coverage is None else self.coverage.sky_fraction
 
     @property
     def inverse_power(self) -> NDArray:
         """`b^2 / N_l` in the band and zero outside it: the isotropic equivalent of this noise."""
-        return (self.transfer * self.window) ** 2 / np.where(self.used, self.power, 1)
+        return (self.transfer * self.window) ** 2 / np.where(self.used, self.assumed, 1)
 
     def of(self, experiment: Experiment) -> "Noise":
         """The same kind of model, on the same pixels, of another experiment."""
@@ -181,19 +185,30 @@ class PixelNoise(Noise):
     """White noise of its own variance in each pixel, infinite under the mask, plus isotropic red noise.
 
     The red noise, and the sky outside each component's range, make up the nuisance field.
+
+    The sky above lmax is not in the model, but the mask's edges scatter it into the band. In T it can be
+    thousands of times the noise, and would swamp the estimate. So the white noise of T has a floor.
     """
 
     def __init__(self, experiment: Experiment, engine: Engine, pixels: Pixels | None, theory: Theory) -> None:
         super().__init__(experiment, engine, pixels)
         assert self.coverage is not None
-        self.theory, self.white = theory, experiment.white_power()[:, None]
+        self.theory, self._stated = theory, self.white
+        beam = experiment.common_beam(self.lmax)
+        floor = theory.lensed["tt"][self.lmax] * (beam[-1] * self.window[0, -1]) ** 2 / TRUSTED
+        self.white = np.maximum(self._stated, [[floor * (c == "t")] for c in self.components])
+        raised = self.white > self._stated
+        self.assumed = np.maximum(self.power, raised * self.white)
         self.level = self.window**2 / self.white
+        planes = (-1, *[1] * self.mask.ndim)
         if self.coverage.ivar is None:
-            self.ivar = self.engine.tensor(1 / self.white).reshape(-1, *[1] * self.mask.ndim) * self.area
+            self.ivar = self.engine.tensor(1 / self.white).reshape(planes) * self.area
         else:
             self.ivar = self.sampler.take(self.coverage.ivar)
+            if raised.any():
+                self.ivar = self.ivar * self.engine.tensor(self._stated / self.white).reshape(planes)
         self.weights = self.ivar * self.mask
-        outside = ~self.used * self._unused_sky(theory) * experiment.common_beam(self.lmax) ** 2
+        outside = ~self.used * self._unused_sky(theory) * beam**2
         self.nuisance = outside + np.maximum(self.power - self.white, 0) / self.window**2
         self.nuisance[[c != "t" for c in self.components], :2] = 0
 
@@ -210,12 +225,14 @@ class PixelNoise(Noise):
         return self._weighted(self.cleaned(split))[0]
 
     def expected_power(self, sky: NDArray, noise: float) -> NDArray:
-        first = float(self.weights.sum(dtype=torch.float64)) / len(self.weights)
-        second = float((self.weights**2 / self.area).sum(dtype=torch.float64)) / len(self.weights)
-        white = float((self.weights * self.mask).sum(dtype=torch.float64)) / len(self.weights)
-        relative = self.sky_fraction / (first * self.white)  # from the mean plane to each component
-        smooth = (self.transfer * self.window) ** 2 * sky + noise * (self.power - self.white)
-        return self.window**2 * relative * (4 * np.pi * relative * second * smooth + noise * white)
+        first, second, white = (
+            maps.flatten(1).sum(1, keepdim=True, dtype=torch.float64).cpu().numpy()
+            for maps in (self.weights * factor for factor in (1, self.weights / self.area, self.mask))
+        )
+        relative = self.sky_fraction / (first * self.white)  # from its plane to each component
+        smooth = (self.transfer * self.window) ** 2 * sky + noise * (self.power - self._stated)
+        pixels = noise * white * self._stated / self.white
+        return self.window**2 * relative * (4 * np.pi * relative * second * smooth + pixels)
 
     def _weighted(self, maps: Tensor) -> Tensor:
         """`Y^+ N^-1` of maps, which it overwrites."""
