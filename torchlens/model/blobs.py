@@ -30,7 +30,7 @@ class Tuning(NamedTuple):
 
 
 # By spin. Found by trial.
-TUNING = {0: Tuning(1.2, 2.0, 1.25, 3.0, 1.5, (0.35, 2.0)), 2: Tuning(0.85, 2.3, 1.0, 7.0, 0.2, (0.3, 0.7))}
+TUNING = {0: Tuning(1.35, 2.0, 1.25, 2.0, 1.0, (0.35, 2.0)), 2: Tuning(0.85, 2.3, 1.0, 7.0, 0.2, (0.3, 0.7))}
 # Blobs are made where the signal-to-noise ratio exceeds this, down to this band limit.
 SIGNAL_DOMINATED, WIDEST = 3.0, 4
 # A component whose ratio never reaches this, such as lensing B, converges well enough without them.

@@ -16,6 +16,8 @@ from torchlens.sphere import resize, spectrum
 
 # The share of a slip's power that is left when the sky takes it up, because that is deflected in turn.
 SECOND_ORDER = 0.01
+# Above this variance of a mode's phase, what is left gathers where the deflection peaks. Found by trial.
+SMALL_PHASE = 0.001
 # A slip's chi^2 over that of the prior: what makes mending worth its transforms, and what may then be left.
 WORTH_MENDING, HARMLESS = 3.0, 1.0
 
@@ -77,7 +79,8 @@ def slip_at(design: Design, lensing: Lensing) -> tuple[Slip | None, NDArray]:
     # On a zone, the taper of its outer rings would pass for a slip.
     engine = lensing.engine.on(lensing.engine.patch.all_rings)
     moved = Lensing(engine, lensing.components, lmax, top, grid, potentials)
-    return Slip(moved, absorb[: top + 1]), slope * _landed(level - level @ both @ absorb, spread)
+    peaks = np.maximum(spread.sum() * slope / SMALL_PHASE, 1)
+    return Slip(moved, absorb[: top + 1]), peaks * slope * _landed(level - level @ both @ absorb, spread)
 
 
 def _last(holds: NDArray) -> int:
