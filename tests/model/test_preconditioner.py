@@ -1,10 +1,12 @@
 """The filter's slow modes: below lmin, under 1/f noise, at a sharp end of a range, and in stripes."""
 
+import numpy as np
 import pytest
 import torch
 
 import torchlens as tl
 from skies import apart, cap, car, small
+from torchlens.model import design
 from torchlens.model.random import white_alm
 from torchlens.model.slip import slip_at
 from torchlens.model.wiener import DataSystem, SkySystem
@@ -70,17 +72,18 @@ def test_single_precision_holds_the_modes_below_lmin():
 
 
 @pytest.mark.parametrize("changes", [{"lmax": 50}, {"fields": "T", "lmax": 90, "lmax_t": 60}], ids=str)
-def test_deflection_adds_few_steps_at_a_sharp_end(changes):
-    data, wiener, lensing = deflected("s4-p", 40, **changes)
-    assert wiener.design.sharp.any()
-    flat = data.estimators.posterior.lensing(wiener, None)
-    steps, without = (wiener.solve(data.weighted, one, 5e-2).steps[0] for one in (lensing, flat))
-    assert steps < 2 * without
+def test_a_sharp_end_has_terms(changes, monkeypatch):
+    steps = []
+    for sharp in (design.SHARP, np.inf):
+        monkeypatch.setattr(design, "SHARP", sharp)
+        data, wiener, lensing = deflected("s4-p", 40, **changes)
+        steps.append(wiener.solve(data.weighted, lensing, 5e-2).steps[0])
+    assert steps[1] > 2.5 * steps[0]
 
 
 def test_stripes_have_a_term():
     pixels = car(2, band=[-60, 20])
-    theory, experiment = small("act-t", 40, mask=cap(pixels, 1), stripes=(3, 2), pixel_window=True)
+    theory, experiment = small("act-t", 40, mask=cap(pixels, 0.8), stripes=(3, 2), pixel_window=True)
     data = tl.Reconstructor(theory, experiment).prepare(tl.simulate(theory, experiment, 1).splits)
     posterior = data.estimators.posterior
     wiener, lensing = posterior.qe_filter, posterior.lensing(posterior.qe_filter, None)

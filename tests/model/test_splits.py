@@ -106,3 +106,12 @@ def test_splits_with_their_own_beams_end_up_with_one_signal(masked):
 
     # Next to a mask, the wider beam has seen sky that no split shows.
     assert contrast(experiment) < (0.07 if masked else 1e-4) * contrast(experiment.replace(beam=beams[0]))
+
+
+def test_the_filter_s_floor_under_the_noise_does_not_change_the_measured_level():
+    theory, experiment = small("s4-p", 40, fields="TP", lmax=60, pixel_window=True, mask=cap(PIXELS, 0.5))
+    experiment = experiment.replace(ivar=tl.scan_ivar(experiment, PIXELS))
+    data = tl.Reconstructor(theory, experiment).prepare(tl.simulate(theory, experiment, 4).splits)
+    assert data.noise.assumed[0, -1] > 10 * data.noise.power[0, -1]
+    assert data.assumed_levels["T"] == pytest.approx(experiment.noise_t)
+    assert data.noise_levels["T"] == pytest.approx(experiment.noise_t, rel=0.05)

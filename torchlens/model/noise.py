@@ -200,13 +200,9 @@ class PixelNoise(Noise):
         raised = self.white > self._stated
         self.assumed = np.maximum(self.power, raised * self.white)
         self.level = self.window**2 / self.white
-        planes = (-1, *[1] * self.mask.ndim)
-        if self.coverage.ivar is None:
-            self.ivar = self.engine.tensor(1 / self.white).reshape(planes) * self.area
-        else:
-            self.ivar = self.sampler.take(self.coverage.ivar)
-            if raised.any():
-                self.ivar = self.ivar * self.engine.tensor(self._stated / self.white).reshape(planes)
+        self.ivar = self._stated_ivar()
+        if raised.any():
+            self.ivar = self.ivar * self._as_planes(self._stated / self.white)
         self.weights = self.ivar * self.mask
         outside = ~self.used * self._unused_sky(theory) * beam**2
         self.nuisance = outside + np.maximum(self.power - self.white, 0) / self.window**2
@@ -225,14 +221,23 @@ class PixelNoise(Noise):
         return self._weighted(self.cleaned(split))[0]
 
     def expected_power(self, sky: NDArray, noise: float) -> NDArray:
-        first, second, white = (
-            maps.flatten(1).sum(1, keepdim=True, dtype=torch.float64).cpu().numpy()
-            for maps in (self.weights * factor for factor in (1, self.weights / self.area, self.mask))
-        )
-        relative = self.sky_fraction / (first * self.white)  # from its plane to each component
-        smooth = (self.transfer * self.window) ** 2 * sky + noise * (self.power - self._stated)
-        pixels = noise * white * self._stated / self.white
-        return self.window**2 * relative * (4 * np.pi * relative * second * smooth + pixels)
+        stated, weights = self._stated, self._stated_ivar() * self.mask
+        first = float(weights.sum(dtype=torch.float64)) / len(weights)
+        second = float((weights**2 / self.area).sum(dtype=torch.float64)) / len(weights)
+        white = float((weights * self.mask).sum(dtype=torch.float64)) / len(weights)
+        relative = self.sky_fraction / (first * stated)  # from the mean plane to each component
+        smooth = (self.transfer * self.window) ** 2 * sky + noise * (self.power - stated)
+        gain = self.window * stated / self.white
+        return gain**2 * relative * (4 * np.pi * relative * second * smooth + noise * white)
+
+    def _stated_ivar(self) -> Tensor:
+        assert self.coverage is not None
+        if self.coverage.ivar is None:
+            return self._as_planes(1 / self._stated) * self.area
+        return self.sampler.take(self.coverage.ivar)
+
+    def _as_planes(self, values: NDArray) -> Tensor:
+        return self.engine.tensor(values).reshape(-1, *[1] * self.mask.ndim)
 
     def _weighted(self, maps: Tensor) -> Tensor:
         """`Y^+ N^-1` of maps, which it overwrites."""

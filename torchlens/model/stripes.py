@@ -34,11 +34,12 @@ def stripe_terms(noise: PixelNoise, design: Design) -> list[Term]:
 
 
 def _term(noise: PixelNoise, spin: int, lift: NDArray, stripes: tuple[float, float]) -> Term:
-    sampler, root = noise.sampler, noise.area.sqrt()
+    # Times the area, the adjoint is analysis. The stripes are orthogonal without it.
+    sampler, weights = noise.sampler, noise.area / noise.area.mean().sqrt()
 
     def term(residual: Tensor, out: Tensor) -> None:
-        maps = sampler.synthesis(multiply(lift[: noise.lmax + 1].mT, residual), spin).mul_(root)
+        maps = sampler.synthesis(multiply(lift[: noise.lmax + 1].mT, residual), spin).mul_(weights)
         maps -= sampler.without_stripes(maps, *stripes)
-        multiply(lift, sampler.adjoint(maps.mul_(root), spin), out)
+        multiply(lift, sampler.adjoint(maps.mul_(weights), spin), out)
 
     return term
