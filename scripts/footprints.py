@@ -4,6 +4,7 @@ import healpy as hp
 import numpy as np
 
 import torchlens as tl
+from torchlens.sphere.patch import Patch
 
 # Sources in a square degree of the real sky, and the radius to which they are cut, in arcmin.
 SOURCES, RADIUS = 0.3, 5.0
@@ -45,6 +46,19 @@ def survey(name, shrink, seed=0, preset="s4-p", **changes):
     depth *= mask / depth[mask].mean()
     ivar = np.multiply.outer(pixels.area[0] / experiment.white_power(), depth).astype(np.float32)
     return tl.Theory.planck2018().shrunk(shrink), experiment.replace(ivar=ivar if len(ivar) == 3 else ivar[0])
+
+
+def on_car(experiment):
+    """The ivar of a HEALPix field, moved in longitude onto a CAR map of 2' pixels that just holds it."""
+    from pixell import enmap
+
+    patch, step = Patch.around(*experiment.coverage.footprint, 0.0), np.radians(2 * experiment.shrink / 60)
+    declinations = np.pi / 2 - np.array([patch.zone.south, patch.zone.north])
+    band = enmap.band_geometry(declinations, res=step, variant="fejer1")
+    pixels = tl.Car(*enmap.slice_geometry(*band, np.s_[:, : int(patch.width / step)]))
+    theta, phi = np.meshgrid(pixels.theta, patch.west + step * np.arange(pixels.nx), indexing="ij")
+    nearest = hp.ang2pix(experiment.pixels.nside, theta, phi)
+    return pixels.wrap((experiment.ivar[nearest] * pixels.area / experiment.pixels.area).astype(np.float32))
 
 
 def on_observed_pixels(alm, experiment):

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import healpy as hp
-from footprints import survey
+from footprints import on_car, survey
 from measure import hardware, header, row
 
 import torchlens as tl
@@ -53,6 +53,15 @@ def command(*words):
     row(words[0], time.perf_counter() - start, usage.ru_maxrss / 2**20)
 
 
+def write_ivar(path, mask, shrink):
+    """That of the real sky: on CAR for the deep field, and on HEALPix for the wide survey."""
+    experiment = survey(mask, shrink, 1)[1]
+    if mask == "deep":
+        (on_car(experiment) * shrink**2).write(str(path))
+    else:
+        hp.write_map(path, experiment.ivar * shrink**2, column_units="uK^-2", overwrite=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -75,9 +84,7 @@ def main():
     print(hardware())
     header("Command", "Seconds", "Peak GiB")
     if not (args.folder / splits[-1]).exists():
-        ivar = survey(mask, args.shrink, 1)[1].ivar * args.shrink**2  # the file is of the real sky
-        hp.write_map(args.folder / "ivar.fits", ivar, column_units="uK^-2", overwrite=True)
-        del ivar
+        write_ivar(args.folder / "ivar.fits", mask, args.shrink)
         command("simulate", config, "--overwrite")
     if args.part == "pair":
         return command("reconstruct", config, "--overwrite")

@@ -20,7 +20,14 @@ from torchlens.analysis.store import Result, Store, Task, digest, file_digest
 from torchlens.errors import InputError
 from torchlens.estimators.forecast import Forecast
 from torchlens.estimators.local_response import sky_moments
-from torchlens.estimators.realisation import Partners, Realisation, n1_draw, rdn0_terms, residual_b_power
+from torchlens.estimators.realisation import (
+    CALIBRATED_ERROR,
+    Partners,
+    Realisation,
+    n1_draw,
+    rdn0_terms,
+    residual_b_power,
+)
 from torchlens.estimators.recipe import PAPER_STEPS
 from torchlens.estimators.reconstructor import Prepared
 from torchlens.estimators.split_algebra import Subset, disjoint, mean_spectrum, subsets
@@ -261,7 +268,8 @@ class Measuring:
         return rdn0_terms(realise, pairs[index % len(pairs)], self.partners[name], key)
 
     def _prefiltered(self, data: Prepared) -> Prepared:
-        return data.prefiltered() if any(name.endswith("cross") for name in self.config.estimators) else data
+        crossed = any(name.endswith("cross") for name in self.config.estimators)
+        return data.prefiltered(CALIBRATED_ERROR) if crossed else data
 
     @cached_property
     def _solved(self) -> dict[tuple[str, Subset], tuple[Tensor | None, Filtered]]:

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchlens.estimators.bilinear import Bilinear
-from torchlens.estimators.mean_field import QE_ERROR
 from torchlens.estimators.posterior import Posterior
 from torchlens.estimators.recipe import COARSE_GRID
 from torchlens.estimators.reconstructor import Prepared
@@ -21,8 +20,8 @@ from torchlens.model.wiener import Filtered, isotropic_filter
 from torchlens.sphere import almxfl, resize, spectrum
 from torchlens.sphere.alm import repeated
 
-# What the MAP's filter may leave in a gradient here, as a share of the gradient's own noise.
-MAP_ERROR = 0.03
+# What a filter may leave in a gradient, as a share of its noise, where simulations calibrate the result.
+CALIBRATED_ERROR = 0.03
 
 
 def residual_b_power(posterior: Posterior) -> NDArray:
@@ -80,16 +79,16 @@ class Realisation:
     ) -> None:
         posterior = data.estimators.posterior
         if potential is None:
-            self.form, self.error, self.response = posterior.undeflected(), QE_ERROR, posterior.qe_response
+            self.form, self.response = posterior.undeflected(), posterior.qe_response
         else:
             potential = repeated(potential, data.noise.engine.patch.repeats)
-            self.form, self.error = posterior.deflected(potential, COARSE_GRID), MAP_ERROR
+            self.form = posterior.deflected(potential, COARSE_GRID)
             weights = posterior.wiener_weights(curl=potential.ndim == 2)
             self.response = weights * reciprocal(posterior.priors[: len(weights)] * (1 - weights))
         if filtered is None:
             chosen = legs(data.weighted, data.weights, subset, False, data.filtered)
             known = chosen.filtered if potential is None else None
-            filtered = self.form.filter(chosen.data, self.error) if known is None else known()
+            filtered = self.form.filter(chosen.data, CALIBRATED_ERROR) if known is None else known()
         self.filtered = filtered
 
     def delensed(self) -> Tensor:
@@ -101,7 +100,7 @@ class Realisation:
     def with_simulations(self, partners: Partners, key: Key) -> Tensor:
         """The normalised estimates from this sky and a simulation, and from that and a second one."""
         simulated = torch.cat([partners.observed((*key, index), self.form.lensing) for index in range(2)])
-        filtered = joined(self.filtered, self.form.filter(simulated, self.error))
+        filtered = joined(self.filtered, self.form.filter(simulated, CALIBRATED_ERROR))
         estimates = torch.stack([symmetrised(self.form, filtered, 1, other) for other in (0, 2)])
         return almxfl(estimates, reciprocal(self.response))
 
@@ -126,7 +125,7 @@ def n1_draw(posterior: Posterior, mocks: Mocks, key: Key) -> NDArray:
     first, second, form = (*key, 0), (*key, 1), posterior.undeflected()
     pairs = (first, first), (second, first), (second, second)
     skies = [mocks.observed(mocks.simulator.lensed_sky(cmb, lens)[0], key, 0.0) for cmb, lens in pairs]
-    filtered = form.filter(torch.cat(skies), QE_ERROR)
+    filtered = form.filter(torch.cat(skies), CALIBRATED_ERROR)
     shared, apart = (spectrum(symmetrised(form, filtered, 0, other)).cpu().numpy() for other in (1, 2))
     return 2 * (shared - apart) * reciprocal(posterior.qe_response) ** 2
 

@@ -55,11 +55,11 @@ class Prepared(Data):
             return None
         return Data(noise.reweighted(self.weighted[:, len(noise.components) :], self.noise), noise)
 
-    def prefiltered(self) -> "Prepared":
+    def prefiltered(self, error: float = QE_ERROR) -> "Prepared":
         """With each split through the QE's filter, if that takes a solve, so that no subset repeats it."""
         if self.filtered is not None or not self.noise.experiment.pixel_filter:
             return self
-        filtered = self.estimators.posterior.undeflected().filter(self.weighted, QE_ERROR)
+        filtered = self.estimators.posterior.undeflected().filter(self.weighted, error)
         return replace(self, filtered=replace(filtered, state=None))
 
     def sharing(self, estimators: Collection[str]) -> "Prepared":
