@@ -54,12 +54,12 @@ def command(*words):
 
 
 def write_ivar(path, mask, shrink):
-    """That of the real sky: on CAR for the deep field, and on HEALPix for the wide survey."""
+    """On CAR for the deep field, and on HEALPix for the wide survey."""
     experiment = survey(mask, shrink, 1)[1]
     if mask == "deep":
-        (on_car(experiment) * shrink**2).write(str(path))
+        on_car(experiment).write(str(path))
     else:
-        hp.write_map(path, experiment.ivar * shrink**2, column_units="uK^-2", overwrite=True)
+        hp.write_map(path, experiment.ivar, column_units="uK^-2", overwrite=True)
 
 
 def main():
