@@ -42,3 +42,15 @@ def test_the_inverse_hessian_obeys_the_secant_equation_and_skips_negative_curvat
 def test_no_maximum_is_an_error(gradient):
     with pytest.raises(ConvergenceError, match="diverged"):
         last(gradient, 20, secant=True)
+
+
+def test_an_exact_first_guess_of_the_hessian_ends_in_one_search():
+    curvature = torch.logspace(-1, 1, 40).double()
+    step = last(lambda x: curvature * (TOP - x), 2, secant=True, initial=lambda g: g / curvature)
+    torch.testing.assert_close(step.point, TOP)
+
+
+def test_one_wrong_gradient_is_forgotten():
+    curvature, errors = torch.linspace(0.5, 2, 40).double(), iter([0, 0, 0, TOP.roll(7)])
+    step = last(lambda x: curvature * (TOP - x) + next(errors, 0), 12, secant=True)
+    assert (step.point - TOP).abs().max() < 1e-2

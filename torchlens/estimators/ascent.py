@@ -21,7 +21,7 @@ from torchlens.estimators.split_algebra import Legs
 from torchlens.model.fields import Lensing, multiply
 from torchlens.model.unlensing import Unlensing
 from torchlens.solvers.lbfgs import ascend
-from torchlens.sphere import almxfl, dot, resize, spectrum
+from torchlens.sphere import almxfl, dot, spectrum
 
 # Where the bands in which convergence is judged begin, as fractions of lmax_phi.
 BANDS = (0, 1 / 20, 1 / 8, 1 / 4)
@@ -68,7 +68,8 @@ class Ascent:
                 while not history or not recipe.finished(history):
                     clock = time.perf_counter()
                     step = next(steps)
-                    sizes = *self._way_left(step.remaining), step.slope
+                    left = spectrum(step.remaining).cpu().numpy()
+                    sizes = self._worst_band(left), self._worst_band(left * self.prior_share), step.slope
                     seconds = time.perf_counter() - clock
                     history.append(Iteration(len(history) + 1, *sizes, step.length, self._cg_steps, seconds))
                     advance(1, f"distance {sizes[0]:.3f}")
@@ -125,16 +126,6 @@ class Ascent:
         """The unknowns of the MAP's filter that roughly give this lensed sky."""
         unlensed = Unlensing(lensing, lensing.components, self.posterior.noise.lmax)(sky)
         return multiply(self.posterior.map_filter.design.unwhiten.mT, unlensed)
-
-    def _way_left(self, remaining: Tensor) -> tuple[float, float]:
-        """Its size over the posterior's standard deviation, and over the prior's."""
-        noise, left = self.posterior.noise, spectrum(remaining).cpu().numpy()
-        seen = left
-        if self.recipe.newton:  # whose steps are long under the mask, where the potential is barely held
-            maps = noise.sampler.synthesis(resize(remaining, noise.lmax)[..., None, :])
-            cut = noise.sampler.adjoint(maps.mul_((noise.mask > 0) * noise.area))[..., 0, :]
-            seen = spectrum(resize(cut, self.posterior.lmax_phi)).cpu().numpy()
-        return self._worst_band(left), self._worst_band(seen * self.prior_share)
 
     def _mean_product(self, a: Tensor, b: Tensor) -> float:
         return float(dot(a, b).sum()) / (self.posterior.modes.sum() * self.posterior.noise.sky_fraction)

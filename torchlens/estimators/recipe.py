@@ -15,8 +15,9 @@ PAPER_STEPS, MAX_STEPS = 5, 60
 # done better than the paper's steps can, when what is left is this share of the signal's amplitude.
 DISTANCE, SHARE = 0.06, 0.1
 # With a sky's own Hessian the first step is nearly whole. The paper's steps are beaten once the gradient has
-# fallen to this share of the first, and more may be left of the signal, since the last step takes most of it.
-NEWTON_LENGTH, NEWTON_FALL, NEWTON_SHARE = 0.9, 0.3, 0.16
+# fallen to this share of the first, which depends neither on the noise nor on the unobserved sky. The share
+# of the signal, most of which is then under the mask, only guards against a start that was far off.
+NEWTON_LENGTH, NEWTON_FALL, NEWTON_SHARE = 0.9, 0.3, 0.5
 # The error that the filter may leave in a gradient, as a share of the last one. It adds in quadrature to
 # what the next step leaves anyway, which is over half. Under the pixel filter that is less, or else the
 # residual understates the error about twice.
