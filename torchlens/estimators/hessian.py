@@ -25,7 +25,7 @@ from torchlens.solvers.cg import System, conjugate_gradients
 from torchlens.sphere import almxfl, dot, resize, spectrum
 
 # The share of the sky's squared gradient that J keeps.
-KEPT = 0.9
+KEPT = 0.95
 # How closely H is inverted. It is itself only this near the true curvature.
 INVERSE_ERROR = 0.1
 # The least share of the response that stays isotropic, which keeps the steps short under the mask.

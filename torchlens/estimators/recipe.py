@@ -21,9 +21,9 @@ NEWTON_LENGTH, NEWTON_FALL, NEWTON_SHARE = 0.9, 0.3, 0.5
 # The error that the filter may leave in a gradient, as a share of the last one. It adds in quadrature to
 # what the next step leaves anyway, which is over half. Under the pixel filter that is less, or else the
 # residual understates the error about twice.
-ERROR_SHARE, PIXEL_ERROR_SHARE = 0.3, 0.12
+ERROR_SHARE, PIXEL_ERROR_SHARE = 0.3, 0.1
 # The error of the QE from which the pixel filter's MAP starts, over its own noise.
-START_ERROR = 0.15
+START_ERROR = 0.1
 # A slow filter hides errors several times its residual. So each step that leaves this much of the gradient
 # makes all later solves tighter by a factor, up to a limit.
 STALLED, CAUTION, MOST_CAUTION = 0.9, 3.0, 30.0
