@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from torchlens.model.theory import Theory
     from torchlens.sphere.pixels import Car, Healpix
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "ESTIMATORS",
     "BandPowers",

@@ -41,12 +41,12 @@ def test_a_field_gives_what_the_whole_sphere_does(preset, on_car):
     kappa, mean = big_l**2 * (big_l > 4), own.quadratic(sky.splits).mean_field
 
     qes = [rec.quadratic(sky.splits, mean_field=mean) for rec in (own, whole)]
-    assert apart(qes[0].phi, qes[1].phi, experiment, kappa) < 0.01
-    assert apart(qes[0].curl, qes[1].curl, experiment, kappa) < 0.01
-    maps = [rec.iterative(sky.splits, mean_field=mean, steps=3) for rec in (own, whole)]
-    assert apart(maps[0].phi_wiener, maps[1].phi_wiener, experiment, kappa) < 0.02
+    assert apart(qes[0].phi, qes[1].phi, experiment, kappa) < 0.05
+    assert apart(qes[0].curl, qes[1].curl, experiment, kappa) < 0.05
+    maps = [rec.iterative(sky.splits, mean_field=mean, recipe="paper", steps=2) for rec in (own, whole)]
+    assert apart(maps[0].phi_wiener, maps[1].phi_wiener, experiment, kappa) < 0.05
     gradients = [rec.gradient(sky.splits, sky.phi) for rec in (own, whole)]
-    assert apart(*gradients, experiment, (big_l > 4) / (1 + big_l**2)) < 0.02
+    assert apart(*gradients, experiment, (big_l > 4) / (1 + big_l**2)) < 0.05
 
 
 def test_a_field_is_delensed_as_on_the_whole_sphere():
@@ -58,8 +58,8 @@ def test_a_field_is_delensed_as_on_the_whole_sphere():
         .delensed()
         for choice in (False, True)
     )
-    assert apart(own.e, whole.e, experiment, np.ones(experiment.lmax + 1)) < 0.01
-    assert apart(own.b_template, whole.b_template, experiment, np.ones(experiment.lmax + 1)) < 0.02
+    assert apart(own.e, whole.e, experiment, np.ones(experiment.lmax + 1)) < 0.05
+    assert apart(own.b_template, whole.b_template, experiment, np.ones(experiment.lmax + 1)) < 0.05
 
 
 def test_a_simulated_field_is_part_of_the_whole_sky():

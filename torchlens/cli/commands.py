@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs, so that `--help`, `--version` and `init` never wait for torch."""
 
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -28,6 +29,8 @@ LESS_MEMORY = "Out of memory. Lower lmax, use fewer splits or single precision, 
 def main() -> None:
     # Slurm ends a job with SIGTERM. As an exception it lets a partial file be removed.
     signal.signal(signal.SIGTERM, lambda *_: _fail("Terminated.", 128 + signal.SIGTERM))
+    # torch's large arrays then ask for huge pages, as NumPy's do, and fault in several times faster.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     app(prog_name="torchlens")
 
 
