@@ -29,6 +29,8 @@ START_ERROR = 0.1
 STALLED, CAUTION, MOST_CAUTION = 0.9, 3.0, 30.0
 # The gradient of a sound ascent zigzags by less than this factor.
 RELAPSE = 3.0
+# A tolerance may take the gradient down to its rounding, where it jitters by this factor.
+JITTER = 1.25
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,9 @@ class Recipe:
         else:
             enough = last.step >= PAPER_STEPS and last.share <= SHARE
         # A distance that is estimated while the gradient grows cannot be trusted.
-        if (near or (enough and self.tolerance is None)) and last.gradient == least:
+        if self.tolerance is None and (near or enough) and last.gradient == least:
+            return True
+        if self.tolerance is not None and near and last.gradient <= JITTER * least:
             return True
         if last.step == MAX_STEPS:
             raise ConvergenceError(

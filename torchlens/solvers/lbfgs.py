@@ -103,4 +103,7 @@ def ascend(
         if secant and curvature > 0:
             share = min(max(dot(step, uphill) / curvature, SECANT[0]), SECANT[1])
             length = float(min(length * share, 1.0))
-        point, uphill = point.add(step, alpha=share), uphill.sub(fall, alpha=share)
+        reached = uphill.sub(fall, alpha=share)
+        if share > 1 and dot(reached, reached) > slope**2:  # going further only magnifies errors
+            share, reached = 1.0, uphill - fall
+        point, uphill = point.add(step, alpha=share), reached
