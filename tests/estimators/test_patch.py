@@ -1,4 +1,7 @@
-"""Estimates on a small field, whose sky repeats, against those that use the whole sphere."""
+"""Estimates on a small field, whose sky repeats, against those that use the whole sphere.
+
+On so small a sky they differ by a few per cent, mostly because the copies ring at the band limit.
+"""
 
 import numpy as np
 import pytest
@@ -51,15 +54,13 @@ def test_a_field_gives_what_the_whole_sphere_does(preset, on_car):
 
 def test_a_field_is_delensed_as_on_the_whole_sphere():
     theory, experiment = field("s4-p", tl.Healpix(64), lmin_b=8)
-    splits = tl.simulate(theory, experiment, 1).splits
-    own, whole = (
-        tl.Reconstructor(theory, experiment, whole_sphere=choice)
-        .quadratic(splits, False, mean_field=False)
-        .delensed()
-        for choice in (False, True)
-    )
+    splits = tl.simulate(theory, experiment, 2, seed=1).splits
+    recs = [tl.Reconstructor(theory, experiment, whole_sphere=choice) for choice in (False, True)]
+    own, whole = (rec.quadratic(splits, False, mean_field=False).delensed() for rec in recs)
     assert apart(own.e, whole.e, experiment, np.ones(experiment.lmax + 1)) < 0.05
-    assert apart(own.b_template, whole.b_template, experiment, np.ones(experiment.lmax + 1)) < 0.05
+    modes = recs[0].large_scale_b(splits)
+    left = [modes.power(template).sum() for template in (own.b_template, whole.b_template, None)]
+    assert left[0] == pytest.approx(left[1], rel=0.05) and left[1] < 0.8 * left[2]
 
 
 def test_a_simulated_field_is_part_of_the_whole_sky():

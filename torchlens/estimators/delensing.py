@@ -16,10 +16,11 @@ from torchlens.estimators.recipe import COARSE_GRID, Recipe
 from torchlens.estimators.response import reciprocal
 from torchlens.estimators.split_algebra import Legs, legs
 from torchlens.model.experiment import Experiment
+from torchlens.model.fields import Lensing
 from torchlens.model.random import white_alm
 from torchlens.model.splits import Data
 from torchlens.sphere import almxfl, lmax_of, resize, spectrum
-from torchlens.sphere.copies import one_copy
+from torchlens.sphere.copies import one_copy, one_potential
 
 # By default a template is for the B modes below this multipole of the real sky.
 LMIN_B = 200
@@ -72,13 +73,15 @@ def delens(
     noise, wiener = posterior.noise, posterior.map_filter
     lensing = posterior.lensing(wiener, potentials, COARSE_GRID)
     sky = wiener.solve(coadd.data[:, : len(noise.components)], lensing, SKY_ERROR).sky
-    kept = np.arange(noise.lmax + 1) > 1  # cutting out a copy gives it a monopole and a dipole
-
-    def whole(alm: Tensor) -> Tensor:
-        return almxfl(one_copy(noise.engine, alm), kept)
-
-    fields = dict(zip(noise.components, whole(resize(sky[0], noise.lmax)), strict=True))
-    template = whole(lensing(sky)[0, -1]) if "b" in fields else None
+    # Cutting out one copy of a repeating sky gives it a monopole and a dipole.
+    sky = almxfl(one_copy(noise.engine, sky), np.arange(wiener.lmax_sky + 1) > 1)
+    fields, template = dict(zip(noise.components, resize(sky[0], noise.lmax), strict=True)), None
+    if "b" in fields:  # on the whole sphere, since the edges of a patch would leak E into the large-scale B
+        phi, limits = (
+            one_potential(noise.engine, potentials),
+            (wiener.lmax_sky, noise.lmax, lensing.lmax_grid),
+        )
+        template = Lensing(noise.engine.whole, "eb", *limits, phi)(sky[:, -2:])[0, 1].clone()
     return Delensed(fields.get("t"), fields.get("e"), template, noise.experiment.limits("b")[0])
 
 

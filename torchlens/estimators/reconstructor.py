@@ -32,7 +32,7 @@ from torchlens.model.theory import Theory
 from torchlens.model.wiener import Filtered, WienerFilter
 from torchlens.sphere import almxfl, get_engine, lmax_of
 from torchlens.sphere.alm import repeated
-from torchlens.sphere.copies import copied, one_copy
+from torchlens.sphere.copies import copied, one_copy, one_potential
 from torchlens.sphere.memory import require_memory
 from torchlens.sphere.patch import Patch
 from torchlens.sphere.pixels import Pixels
@@ -194,8 +194,12 @@ class Reconstructor:
         raw, mean = data.estimators.quadratic(self._legs(data, cross, subset, None), given)
         posterior = data.estimators.posterior
         delens = self._delens(data, subset, almxfl(raw[0], posterior.qe_variance), None, given is not False)
-        phi, curl = self._whole(almxfl(raw, reciprocal(posterior.qe_response)))
-        means = (None, None) if mean is None else self._whole(almxfl(mean, reciprocal(posterior.qe_response)))
+        phi, curl = one_potential(self.engine, almxfl(raw, reciprocal(posterior.qe_response)))
+        means = (
+            (None, None)
+            if mean is None
+            else one_potential(self.engine, almxfl(mean, reciprocal(posterior.qe_response)))
+        )
         wiener = almxfl(phi, posterior.qe_response[0] * posterior.qe_variance)
         return Estimate(
             phi, wiener, posterior.qe_response[0], curl, means[0], curl_mean_field=means[1], delens=delens
@@ -227,10 +231,12 @@ class Reconstructor:
         maximum, mean, history = data.estimators.maximum(chosen, plan, given)
         del chosen
         weights = data.estimators.posterior.wiener_weights(plan.curl)
-        rows = self._whole(torch.atleast_2d(maximum))
+        rows = one_potential(self.engine, torch.atleast_2d(maximum))
         normalised = almxfl(rows, reciprocal(weights))
         means = (
-            (None, None) if mean is None else almxfl(self._whole(torch.atleast_2d(mean)), reciprocal(weights))
+            (None, None)
+            if mean is None
+            else almxfl(one_potential(self.engine, torch.atleast_2d(mean)), reciprocal(weights))
         )
         delens = self._delens(data, subset, maximum, plan, given is not False)
         found = Estimate(normalised[0], rows[0], weights[0], None, means[0], history, delens=delens)
@@ -372,14 +378,6 @@ class Reconstructor:
             noise = noise_model(self.theory, experiment, self.engine, pixels)
             self._last = pixels, bad, Estimators(Posterior(self.theory, noise, self.settings), *self.sims)
         return self._last[2]
-
-    def _whole(self, potentials: Tensor) -> Tensor:
-        """As healpy alm. It is the convergence that vanishes away from the data, and so can be cut out."""
-        if self.engine.patch.repeats == 1:
-            return potentials
-        big_l = np.arange(self.settings.lmax_phi + 1.0)
-        laplacian = big_l * (big_l + 1) * (big_l > 1)
-        return almxfl(one_copy(self.engine, almxfl(potentials, laplacian)), reciprocal(laplacian))
 
     def _potential(self, values: ArrayLike | Tensor, name: str) -> Tensor:
         alm = self.engine.tensor(values, complex=True)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlens.sphere.alm import lmax_of, repeated, repeats_of
+from torchlens.sphere.alm import almxfl, lmax_of, repeated, repeats_of
 from torchlens.sphere.engines.base import Engine
 from torchlens.sphere.grid import Grid
 from torchlens.sphere.patch import OUTSKIRTS, Patch
@@ -28,6 +28,16 @@ def one_copy(engine: Engine, alm: Tensor) -> Tensor:
     maps = (around if repeats_of(alm) == 1 else engine).rings(grid, lmax).synthesis(alm[..., None, :])
     maps *= _window(engine.whole, patch, grid)
     return around.rings(grid, lmax, weighted=True).adjoint(maps)[..., 0, :]
+
+
+def one_potential(engine: Engine, alm: Tensor) -> Tensor:
+    """`one_copy` of estimated potentials. It is their convergence that vanishes away from the data."""
+    if engine.patch.repeats == 1:
+        return alm
+    big_l = np.arange(lmax_of(alm) + 1.0)
+    laplacian = np.maximum(big_l * (big_l + 1), 1)
+    kept = big_l > 1
+    return almxfl(one_copy(engine, almxfl(alm, kept * laplacian)), kept / laplacian)
 
 
 def copied(engine: Engine, alm: Tensor) -> Tensor:
