@@ -55,8 +55,11 @@ def test_a_field_gives_what_the_whole_sphere_does(preset, on_car):
 def test_a_field_is_delensed_as_on_the_whole_sphere():
     theory, experiment = field("s4-p", tl.Healpix(64), lmin_b=8)
     splits = tl.simulate(theory, experiment, 2, seed=1).splits
-    recs = [tl.Reconstructor(theory, experiment, whole_sphere=choice) for choice in (False, True)]
-    own, whole = (rec.quadratic(splits, False, mean_field=False).delensed() for rec in recs)
+    recs = [
+        tl.Reconstructor(theory, experiment, whole_sphere=choice, mean_field_sims=4)
+        for choice in (False, True)
+    ]
+    own, whole = (rec.quadratic(splits, False).delensed() for rec in recs)
     assert apart(own.e, whole.e, experiment, np.ones(experiment.lmax + 1)) < 0.05
     modes = recs[0].large_scale_b(splits)
     left = [modes.power(template).sum() for template in (own.b_template, whole.b_template, None)]
