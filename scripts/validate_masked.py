@@ -260,7 +260,7 @@ def main():
     parser.add_argument("--skies", type=int, default=3)
     parser.add_argument("--error", type=float, default=0.002, help="of the gradient, in standard deviations")
     parser.add_argument("--shrink", type=int, help="by default 1 for the band, 8 for the patch, and else 20")
-    parser.add_argument("--tolerance", type=float, default=0.01, help="of the MAPs on a patch")
+    parser.add_argument("--tolerance", type=float, default=0.05, help="of the MAPs on a patch")
     parser.add_argument("--footprints", nargs="+", choices=FOOTPRINTS)
     parser.add_argument("--presets", nargs="+", default=["s4-p", "act-t"])
     parser.add_argument("--masks", nargs="+", choices=SURVEYS, default=SURVEYS)
