@@ -22,7 +22,7 @@ import torchlens as tl
 SHRINK, COUNT, TOLERANCE = 32, 40, 0.02
 # A last gradient this many times the least before it is growing. Quasi-Newton steps zigzag by less.
 GROWING = 1.25
-# HEALPix and CAR skies of about 45% and 12%.
+# HEALPix and CAR skies of about 48% and 12%.
 MASKS = ("full", "wide", "deep", "car-wide", "car-deep")
 # Changes to `s4-p`. The other surveys are drawn at random.
 KNOWN = (
