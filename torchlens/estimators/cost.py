@@ -20,9 +20,9 @@ MAP_STEPS = {
     ("P", False): 6,
     ("T", False): 8,
     ("TP", False): 12,
-    ("P", True): 25,
-    ("T", True): 70,
-    ("TP", True): 200,
+    ("P", True): 7,
+    ("T", True): 25,
+    ("TP", True): 25,
 }
 QE_STEPS = {"P": 15, "T": 35, "TP": 40}
 
@@ -35,10 +35,8 @@ class Cost:
 
 def reduction_memory(engine: Engine, experiment: Experiment, pixels: Pixels | None, n_splits: int) -> int:
     """Bytes needed to turn splits into alm."""
-    alm, maps = (
-        2 * n_alm(experiment.lmax, engine.patch.repeats),
-        0 if pixels is None else math.prod(pixels.shape),
-    )
+    alm = 2 * n_alm(experiment.lmax, engine.patch.repeats)
+    maps = 0 if pixels is None else math.prod(pixels.shape)
     return len(experiment.components) * ((2 * n_splits + 4) * alm + 4 * maps) * engine.real.itemsize
 
 
@@ -55,9 +53,8 @@ def estimate_memory(
     if experiment.pixel_filter and experiment.pixels is not None:
         vectors += 8 * count * n_legs
         reals += 3 * count * math.prod(experiment.pixels.shape)
-    return (
-        2 * n_alm(lmax, engine.patch.repeats) * vectors + reals
-    ) * engine.real.itemsize + engine.workspace(rings, lmax)
+    reals += 2 * n_alm(lmax, engine.patch.repeats) * vectors
+    return reals * engine.real.itemsize + engine.workspace(rings, lmax)
 
 
 def seconds_needed(estimators: Estimators, n_splits: int, names: list[str], pairs: bool) -> float:
