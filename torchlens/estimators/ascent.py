@@ -61,7 +61,15 @@ class Ascent:
         """From the Wiener-filtered QE. The paper's recipe filters that to `qe_error`."""
         recipe, history = self.recipe, self.history
         start, initial = self._start(qe_error)
-        steps = ascend(self._uphill, start, self._mean_product, recipe.length, recipe.secant, initial)
+        steps = ascend(
+            self._uphill,
+            start,
+            self._mean_product,
+            recipe.length,
+            recipe.secant,
+            initial,
+            self._least_curvature,
+        )
         del start
         with progress.task("MAP steps", recipe.steps) as advance:
             try:
@@ -126,6 +134,10 @@ class Ascent:
         """The unknowns of the MAP's filter that roughly give this lensed sky."""
         unlensed = Unlensing(lensing, lensing.components, self.posterior.noise.lmax)(sky)
         return multiply(self.posterior.map_filter.design.unwhiten.mT, unlensed)
+
+    def _least_curvature(self, step: Tensor) -> float:
+        """Half of the prior's. The data add to that, so less can only come from a gradient's error."""
+        return self._mean_product(step, almxfl(step, self.prior_share)) / 2
 
     def _mean_product(self, a: Tensor, b: Tensor) -> float:
         return float(dot(a, b).sum()) / (self.posterior.modes.sum() * self.posterior.noise.sky_fraction)

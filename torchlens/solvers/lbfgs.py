@@ -34,10 +34,10 @@ class InverseHessian:
         self.dot, self.initial = dot, initial
         self.pairs: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=MEMORY)
 
-    def update(self, step: Tensor, fall: Tensor) -> float:
-        """Learn from the gradient's fall over a step, if the curvature, which is returned, is positive."""
+    def update(self, step: Tensor, fall: Tensor, least: float = 0.0) -> float:
+        """Learn from the gradient's fall over a step, if the curvature, which is returned, exceeds `least`."""
         curvature = self.dot(step, fall)
-        if curvature > 0:
+        if curvature > least:
             self.pairs.append((step, fall, curvature))
         return curvature
 
@@ -64,6 +64,7 @@ def ascend(
     length: float,
     secant: bool,
     initial: Callable[[Tensor], Tensor] = torch.clone,
+    least_curvature: Callable[[Tensor], float] = lambda step: 0.0,
 ) -> Iterator[Step]:
     """Yield a step for each evaluation of the gradient, without end: the caller decides when to stop.
 
@@ -72,7 +73,8 @@ def ascend(
     takes that length. On a quadratic this is conjugate gradients.
 
     Gradients may be rough, and the secant would carry an error on for ever. So after one that has grown,
-    the last pair is dropped and the next gradient is taken as it is.
+    the last pair is dropped and the next gradient is taken as it is. Nor is anything learnt from a
+    step that shows less than its `least_curvature`: the next one would be far too long.
     """
     inverse = InverseHessian(dot, initial)
     point, uphill = start, gradient(start)
@@ -98,9 +100,10 @@ def ascend(
             point, uphill, previous = trial, gradient(trial), math.inf
             continue
         fall = uphill - gradient(trial)
-        curvature = inverse.update(step, fall)
+        least = least_curvature(step)
+        curvature = inverse.update(step, fall, least)
         share = 1.0
-        if secant and curvature > 0:
+        if secant and curvature > least:
             share = min(max(dot(step, uphill) / curvature, SECANT[0]), SECANT[1])
             length = float(min(length * share, 1.0))
         reached = uphill.sub(fall, alpha=share)
