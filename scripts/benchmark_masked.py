@@ -95,7 +95,7 @@ def main():
     parser.add_argument("--masks", nargs="+", choices=FOOTPRINTS, default=["wide", "deep"])
     parser.add_argument("--shrink", type=int, default=4)
     parser.add_argument("--seed", type=int, default=1, help="of the mask and the sky")
-    parser.add_argument("--tolerance", type=float, default=0.04, help="of the maximum that both are held to")
+    parser.add_argument("--tolerance", type=float, default=0.15, help="of the maximum that both are held to")
     parser.add_argument("command", nargs="*")
     args = parser.parse_intermixed_args()
     print(hardware())

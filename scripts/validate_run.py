@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import healpy as hp
+import numpy as np
 from footprints import on_car, survey
 from measure import hardware, header, row
 
@@ -62,6 +63,18 @@ def write_ivar(path, mask, shrink):
         hp.write_map(path, experiment.ivar, column_units="uK^-2", overwrite=True)
 
 
+def largest_scales(folder):
+    """On the observed pixels, in bands of L. A rough filter goes wrong first at L = 2 to 4."""
+    found, truth = (hp.read_alm(folder / "out" / f"{name}_kappa_alm.fits") for name in ("map-cross", "true"))
+    seen = hp.ud_grade(hp.read_map(folder / "ivar.fits"), 256) > 0
+    header("L", "Rms of the estimate over the truth's", "Correlation")
+    for low, high in ((2, 4), (5, 10), (11, 40), (41, 200)):
+        band, lmax = np.arange(high + 1) >= low, hp.Alm.getlmax(found.size)
+        alms = (hp.almxfl(hp.resize_alm(alm, lmax, lmax, high, high), band) for alm in (found, truth))
+        a, b = (hp.alm2map(alm.astype(complex), 256)[seen] for alm in alms)
+        row(f"{low}-{high}", a.std() / b.std(), np.corrcoef(a, b)[0, 1])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -87,7 +100,8 @@ def main():
         write_ivar(args.folder / "ivar.fits", mask, args.shrink)
         command("simulate", config, "--overwrite")
     if args.part == "pair":
-        return command("reconstruct", config, "--overwrite")
+        command("reconstruct", config, "--overwrite")
+        return largest_scales(args.folder)
     command("run", config, *(["--workers", args.workers] if args.workers else []))
     result = tl.read_bandpowers(args.folder / "out" / "bandpowers.h5")
     header("Estimator", "Amplitude", "Error", "PTE")

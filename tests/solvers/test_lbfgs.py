@@ -54,3 +54,12 @@ def test_one_wrong_gradient_is_forgotten():
     curvature, errors = torch.linspace(0.5, 2, 40).double(), iter([0, 0, 0, TOP.roll(7)])
     step = last(lambda x: curvature * (TOP - x) + next(errors, 0), 12, secant=True)
     assert (step.point - TOP).abs().max() < 1e-2
+
+
+def test_a_nearly_flat_step_does_not_send_the_next_one_far():
+    def furthest(**options):
+        shrinking = iter([TOP, 0.999 * TOP])  # the second gradient is wrong, and has hardly fallen
+        return last(lambda x: next(shrinking, TOP - x), 2, secant=True, **options).point.norm() / TOP.norm()
+
+    assert furthest() > 100
+    assert furthest(least_curvature=lambda step: float(step @ step) / 2) < 2
