@@ -35,7 +35,7 @@ class InverseHessian:
         self.pairs: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=MEMORY)
 
     def update(self, step: Tensor, fall: Tensor, least: float = 0.0) -> float:
-        """Learn from the gradient's fall over a step, if the curvature, which is returned, exceeds `least`."""
+        """Learn from the gradient's fall over a step, if the curvature, which is returned, tops `least`."""
         curvature = self.dot(step, fall)
         if curvature > least:
             self.pairs.append((step, fall, curvature))
