@@ -54,15 +54,17 @@ def test_a_field_gives_what_the_whole_sphere_does(preset, on_car):
 
 def test_a_field_is_delensed_as_on_the_whole_sphere():
     theory, experiment = field("s4-p", tl.Healpix(64), lmin_b=8)
-    splits = tl.simulate(theory, experiment, 2, seed=1).splits
+    splits = tl.simulate(theory, experiment, 2).splits
     recs = [
         tl.Reconstructor(theory, experiment, whole_sphere=choice, mean_field_sims=4)
         for choice in (False, True)
     ]
-    own, whole = (rec.quadratic(splits, False).delensed() for rec in recs)
+    mean = recs[0].quadratic(splits, False).mean_field
+    own, whole = (rec.quadratic(splits, False, mean_field=mean).delensed() for rec in recs)
     assert apart(own.e, whole.e, experiment, np.ones(experiment.lmax + 1)) < 0.05
     modes = recs[0].large_scale_b(splits)
-    left = [modes.power(template).sum() for template in (own.b_template, whole.b_template, None)]
+    # The field keeps almost nothing of the lowest l, whose power is mostly the solver's error.
+    left = [modes.power(template) @ modes.kept for template in (own.b_template, whole.b_template, None)]
     assert left[0] == pytest.approx(left[1], rel=0.05) and left[1] < 0.8 * left[2]
 
 

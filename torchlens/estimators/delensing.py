@@ -77,11 +77,9 @@ def delens(
     sky = almxfl(one_copy(noise.engine, sky), np.arange(wiener.lmax_sky + 1) > 1)
     fields, template = dict(zip(noise.components, resize(sky[0], noise.lmax), strict=True)), None
     if "b" in fields:  # on the whole sphere, since the edges of a patch would leak E into the large-scale B
-        phi, limits = (
-            one_potential(noise.engine, potentials),
-            (wiener.lmax_sky, noise.lmax, lensing.lmax_grid),
-        )
-        template = Lensing(noise.engine.whole, "eb", *limits, phi)(sky[:, -2:])[0, 1].clone()
+        phi = one_potential(noise.engine, potentials)
+        whole = Lensing(noise.engine.whole, "eb", wiener.lmax_sky, noise.lmax, lensing.lmax_grid, phi)
+        template = whole(sky[:, -2:])[0, 1].clone()
     return Delensed(fields.get("t"), fields.get("e"), template, noise.experiment.limits("b")[0])
 
 
