@@ -89,7 +89,8 @@ def test_the_filter_and_its_gradient(name, engine):
         return [part / size.norm() for part, size in zip(layer(*inputs), found, strict=True)]
 
     inputs = sky.splits[:1], sky.phi, sky.phi.conj() / 3
-    assert gradcheck(*along(whitened, *inputs), eps=1e-4, atol=0, rtol=1e-5, fast_mode=True)
+    # Even on one thread, ducc0's ring transforms of one input can differ in their last bit.
+    assert gradcheck(*along(whitened, *inputs), eps=1e-4, atol=0, rtol=1e-5, nondet_tol=1e-11, fast_mode=True)
 
 
 def test_the_filter_on_the_triton_engine():
