@@ -221,17 +221,19 @@ class Measuring:
                 part["distances"] = torch.tensor([[*row[: min(map(len, distances))]] for row in distances])
             if phi is not None and index is not None:
                 part["cross"] = spectrum(mean[0], phi)
-                if self.draws:
-                    result |= self._realised(name, index, data, potentials)
             elif self.draws:
                 part |= {f"potential/{subset}": alm for subset, alm in potentials.items()}
+            if potentials or self.draws:
+                result |= self._realised(name, index, data, potentials)
             result |= {
                 f"{name}/{key}": value.numpy(force=True) for key, value in part.items() if value is not None
             }
         return result
 
-    def _realised(self, name: str, index: int, data: Prepared, potentials: dict[Subset, Tensor]) -> Result:
-        """A simulation's own draw of RDN0, and the spectra of its filtered fields."""
+    def _realised(
+        self, name: str, index: int | None, data: Prepared, potentials: dict[Subset, Tensor]
+    ) -> Result:
+        """The spectra of a sky's filtered fields, and a simulation's own draw of RDN0."""
         shares, delensed = self.shares(name), {}
 
         def realise(subset: Subset) -> Realisation:
@@ -239,7 +241,7 @@ class Measuring:
             delensed[subset] = found.delensed()
             return found
 
-        draw = self._draw(name, index, realise)
+        drawn = {f"{name}/rdn0": self._draw(name, index, realise)} if self.draws and index is not None else {}
         for subset in {subset for pair in shares for subset in pair} - set(delensed):
             realise(subset)
         count = len(data.noise.components)
@@ -247,7 +249,7 @@ class Measuring:
         for (a, b), share in shares.items():
             for row in range(count):
                 filtered[:, row] += share * spectrum(delensed[b], delensed[a][row]).cpu().numpy().T
-        return {f"{name}/rdn0": draw, f"{name}/filtered": (filtered + filtered.mT) / 2}
+        return drawn | {f"{name}/filtered": (filtered + filtered.mT) / 2}
 
     def _realised_data(self, name: str, subset: Subset) -> Realisation:
         """Every draw filters the same data, so a solution is kept if there is ample room for it."""
