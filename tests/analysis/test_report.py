@@ -12,7 +12,7 @@ from PIL import Image
 import torchlens as tl
 from finished import K, folder, result, with_settings  # noqa: F401
 from torchlens.analysis.report_maps import Pictures
-from torchlens.bandpowers.debiasing import blinded
+from torchlens.bandpowers.blinding import blinded
 from torchlens.io import write_alm
 
 # ruff: noqa: F811

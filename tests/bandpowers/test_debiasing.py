@@ -7,7 +7,8 @@ import torch
 import torchlens as tl
 from skies import small
 from torchlens.bandpowers.binning import Bins, bin_edges, to_kappa
-from torchlens.bandpowers.debiasing import Spectra, blinded, debiased
+from torchlens.bandpowers.blinding import blinded
+from torchlens.bandpowers.debiasing import Spectra, debiased
 from torchlens.bandpowers.mean_field import MeanField
 from torchlens.bandpowers.normalisation import normalisation
 from torchlens.model.random import white_alm

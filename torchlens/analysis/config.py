@@ -25,7 +25,8 @@ from torchlens.errors import InputError, choose
 from torchlens.estimators.variant import CONTAMINANTS, FIELD_PAIRS
 from torchlens.io.files import PathLike, reading
 from torchlens.model.cleaned import BEAM, NOISE
-from torchlens.model.experiment import COMPONENTS, PRESETS, Experiment, checked_curve
+from torchlens.model.curves import checked_curve
+from torchlens.model.experiment import COMPONENTS, PRESETS, Experiment
 from torchlens.sphere.engines import ENGINES
 from torchlens.sphere.engines.base import DTYPES
 

@@ -17,7 +17,8 @@ from torchlens.analysis.report import BANDPOWERS, MAPS, report
 from torchlens.analysis.skies import Callback
 from torchlens.analysis.store import Task, digest
 from torchlens.bandpowers.binning import Bins, bin_edges, to_kappa
-from torchlens.bandpowers.debiasing import blinded, debiased
+from torchlens.bandpowers.blinding import blinded
+from torchlens.bandpowers.debiasing import debiased
 from torchlens.bandpowers.expectation import described
 from torchlens.bandpowers.lensing_covariance import DEFAULT, SCHEMES
 from torchlens.bandpowers.result import Measurement

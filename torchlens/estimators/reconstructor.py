@@ -24,7 +24,8 @@ from torchlens.estimators.split_algebra import Legs, Subset, checked_subset, leg
 from torchlens.model.apodisation import require_apodised
 from torchlens.model.beams import on_common_beam
 from torchlens.model.cleaned import checked_cleaned, described, extra_noise, with_twins
-from torchlens.model.experiment import Curve, Experiment
+from torchlens.model.curves import Curve
+from torchlens.model.experiment import Experiment
 from torchlens.model.noise import Noise, noise_model
 from torchlens.model.random import Key
 from torchlens.model.splits import Data, about_cleaned, inspected, inspected_twins

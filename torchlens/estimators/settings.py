@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from torchlens.errors import InputError, choose
 from torchlens.estimators.variant import CONTAMINANTS, FIELD_PAIRS, Variant
-from torchlens.model.experiment import Curve, Experiment, checked_curve
+from torchlens.model.curves import Curve, checked_curve
+from torchlens.model.experiment import Experiment
 from torchlens.model.theory import Theory
 
 # The default prior of the curl, as a share of the potential's: about the most that lens-lens coupling gives.

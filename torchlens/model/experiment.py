@@ -1,10 +1,8 @@
 """What was observed and how well: fields, beam, noise, multipole ranges and sky coverage."""
 
 import dataclasses
-import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +10,7 @@ from numpy.typing import NDArray
 
 from torchlens.errors import InputError, choose
 from torchlens.model.coverage import Coverage
+from torchlens.model.curves import Curve, checked_beams, checked_curve
 from torchlens.model.theory import Theory, shrink_factor
 from torchlens.sphere import Engine
 from torchlens.sphere.patch import Patch
@@ -29,7 +28,6 @@ PRESETS: dict[str, dict[str, Any]] = {
 # The least distance between the copies of a field: in radians of the real sky, over which the CMB is
 # correlated, and in radians of phase at lmax.
 GAP, GAP_PHASE = np.radians(3), 200.0
-Curve = NDArray | str | os.PathLike
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +71,7 @@ class Experiment:
         self._set("fields", choose("fields", self.fields, COMPONENTS))
         self._check_numbers()
         if self.beam is not None:
-            self._set("beam", _beams(self.beam, self.lmax))
+            self._set("beam", checked_beams(self.beam, self.lmax))
         for name in ("noise_curve_t", "noise_curve_p"):
             if getattr(self, name) is not None:
                 self._set(name, checked_curve(name, getattr(self, name), self.lmax, self.lmin))
@@ -284,36 +282,3 @@ class Experiment:
             raise InputError("split_weights must be positive.")
         if self.stripes is not None and (np.shape(self.stripes) != (2,) or min(self.stripes) < 0):
             raise InputError("stripes must be two multipoles, (l_x, l_y), that are not negative.")
-
-
-def checked_curve(name: str, source: Any, lmax: int, lmin: int | None = None) -> NDArray:
-    if isinstance(source, str | os.PathLike):
-        from torchlens.io import read_curve, read_noise_curve
-
-        read = partial(read_noise_curve, field=name[-1].upper()) if "noise" in name else read_curve
-        name, source = f"{name} in {source}", read(source, lmin=lmin, lmax=lmax)
-    curve = np.array(source, dtype=float)
-    if curve.ndim != 1 or not np.isfinite(curve).all():
-        raise InputError(f"The {name} must be one array of finite values from l = 0.")
-    if curve.size <= lmax:
-        raise InputError(f"The {name} is too short: it ends at l = {curve.size - 1}, and lmax is {lmax}.")
-    return curve
-
-
-def _beams(source: Any, lmax: int) -> NDArray:
-    """A row for each beam, scaled to 1 on large scales unless it is a transfer function that rises."""
-    one = isinstance(source, str | os.PathLike) or (
-        len(source) and isinstance(source[0], float | int | np.number)
-    )
-    rows = []
-    for item in [source] if one else source:
-        beam = checked_curve("beam", item, lmax)
-        first = beam[np.argmax(beam != 0)]
-        if first > 0.99 * beam.max() > 0:
-            beam = beam / first
-        elif beam.max() > 1.1:
-            raise InputError("The beam neither peaks at its lowest l nor stays below 1: normalise it.")
-        rows.append(beam)
-    if not rows:
-        raise InputError("The list of beams is empty.")
-    return np.array([row[: min(map(len, rows))] for row in rows])
