@@ -125,6 +125,8 @@ class ExperimentFiles(Section):
     beam: Files | None = None
     noise_curve_t: File | None = None
     noise_curve_p: File | None = None
+    foreground_t: File | None = None
+    foreground_p: File | None = None
     ivar: Files | None = None
     variance: Files | None = None
     weight_units: str | None = None
@@ -235,6 +237,7 @@ class ReconstructionSection(Section):
     mean_field_sims: int | None = None
     map_mean_field_sims: int | None = None
     whole_sphere: bool | None = None
+    calibrate: bool = True
 
 
 class RunSection(Section):

@@ -28,6 +28,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 # The least distance between the copies of a field: in radians of the real sky, over which the CMB is
 # correlated, and in radians of phase at lmax.
 GAP, GAP_PHASE = np.radians(3), 200.0
+CURVES = ("noise_curve_t", "noise_curve_p", "foreground_t", "foreground_p")
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +46,9 @@ class Experiment:
     beam: Curve | Sequence[Curve] | None = field(default=None, repr=False)  # or one for each split
     noise_curve_t: Curve | None = field(default=None, repr=False)  # uK^2 sr, beam not divided out
     noise_curve_p: Curve | None = field(default=None, repr=False)
+    # Power that all splits share and that is not lensed: uK^2 sr, on the sky as the CMB's is.
+    foreground_t: Curve | None = field(default=None, repr=False)
+    foreground_p: Curve | None = field(default=None, repr=False)
     # 1/f noise: the white level times (knee / l)^slope is added.
     knee_t: float = 0.0
     knee_p: float = 0.0
@@ -72,7 +76,7 @@ class Experiment:
         self._check_numbers()
         if self.beam is not None:
             self._set("beam", checked_beams(self.beam, self.lmax))
-        for name in ("noise_curve_t", "noise_curve_p"):
+        for name in CURVES:
             if getattr(self, name) is not None:
                 self._set(name, checked_curve(name, getattr(self, name), self.lmax, self.lmin))
         if self.ivar is not None or self.mask is not None:
@@ -84,6 +88,8 @@ class Experiment:
         if self.stripes is not None and not isinstance(self.pixels, Car):
             raise InputError(f"Stripes can be removed only from CAR maps, not from {self.pixels}.")
         used = self.ranges(self.lmax)
+        if (self.foreground_power(self.lmax) < 0).any():
+            raise InputError("The power of the foregrounds must not be negative.")
         for name, curve in (("beam", self.beams(self.lmax).min(0)), ("noise", self.noise_power(self.lmax))):
             bad = used & ~(curve > 0)
             if bad.any():
@@ -109,7 +115,7 @@ class Experiment:
             ("lmin", "lmin_t", "lmin_e", "lmin_b"): lambda lmin: max(2, -(-lmin // k)),
             ("lmax", "lmax_t", "lmax_e", "lmax_b"): lambda lmax: lmax // k,
             ("beam",): lambda beam: beam[..., ::k],
-            ("noise_curve_t", "noise_curve_p"): lambda curve: k**2 * curve[::k],
+            CURVES: lambda curve: k**2 * curve[::k],
             ("ivar",): lambda ivar: ivar / k**2,
             ("stripes",): lambda widths: (widths[0] / k, widths[1] / k),
         }
@@ -235,6 +241,12 @@ class Experiment:
                 power = np.maximum(power, white)
             rows.append(power + white * (knee / ell) ** slope)
         return np.array(rows)
+
+    def foreground_power(self, lmax: int) -> NDArray:
+        """C_l of the foregrounds, constant past the end of their curves: `(c, lmax + 1)`."""
+        ell, curves = np.arange(lmax + 1), [self._of("foreground", c) for c in self.components]
+        rows = [0.0 * ell if cl is None else cl[np.minimum(ell, cl.size - 1)] for cl in curves]
+        return np.array(rows) * (ell >= 2)
 
     def _of(self, name: str, component: str) -> Any:
         return getattr(self, f"{name}_{'t' if component == 't' else 'p'}")
