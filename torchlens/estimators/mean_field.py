@@ -140,7 +140,7 @@ class Estimators:
         posterior, noise = self.posterior, self.posterior.noise
         curves = noise.assumed / noise.window**2
         experiment = noise.experiment.replace(
-            **dict.fromkeys(("ivar", "mask", "filter", "stripes")),
+            **dict.fromkeys(("ivar", "mask", "filter", "stripes", "foreground_t", "foreground_p")),
             **{"noise_curve_t": curves[0], "noise_curve_p": curves[-1], "knee_t": 0, "knee_p": 0},
         )
         even = IsotropicNoise(experiment, noise.engine, None)

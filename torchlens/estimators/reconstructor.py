@@ -19,7 +19,14 @@ from torchlens.estimators.mean_field import QE_ERROR, Estimators
 from torchlens.estimators.posterior import CONVERGED, Posterior
 from torchlens.estimators.recipe import Recipe
 from torchlens.estimators.response import reciprocal
-from torchlens.estimators.settings import CURL_PRIOR, Settings, checked_curl_prior, checked_variant, whole
+from torchlens.estimators.settings import (
+    CURL_PRIOR,
+    Settings,
+    checked_curl_prior,
+    checked_variant,
+    require_keywords,
+    whole,
+)
 from torchlens.estimators.split_algebra import Legs, Subset, checked_subset, legs, subsets
 from torchlens.model.apodisation import require_apodised
 from torchlens.model.beams import on_common_beam
@@ -257,6 +264,7 @@ class Reconstructor:
         **iteration: Any,
     ) -> Estimate:
         """One of `qe`, `qe-cross`, `map` and `map-cross`. The MAP takes the keywords of `iterative`."""
+        require_keywords(iteration, "subset")
         kind, _, cross = choose("estimator", estimator, ESTIMATORS).partition("-")
         if kind == "qe":
             return self.quadratic(splits, bool(cross), subset=subset, mean_field=mean_field)
@@ -266,6 +274,7 @@ class Reconstructor:
         self, splits: Splits, estimator: str = "map", *, partitions: int | None = None, **options: Any
     ) -> Pairs:
         """The cross-only `qe` or `map` of every pair of splits, or of the halves of balanced partitions."""
+        require_keywords(options, "partitions")
         name = choose("estimator", estimator, ESTIMATORS).removesuffix("-cross") + "-cross"
         data = self.prepare(splits).prefiltered()
         chosen, estimates = subsets(data.n_splits, partitions) or [(0,)], {}

@@ -15,6 +15,7 @@ from torchlens.model.theory import Theory
 
 # The default prior of the curl, as a share of the potential's: about the most that lens-lens coupling gives.
 CURL_PRIOR = 0.01
+MAP_KEYWORDS = ("recipe", "tolerance", "steps", "curl")
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +89,14 @@ def checked_curl_prior(prior: float | ArrayLike, theory: Theory, lmax_phi: int) 
         "curl_prior must be a share of the potential's spectrum, above 0 and at most 1, or such a C_L from "
         f"L = 0 to {lmax_phi}."
     )
+
+
+def require_keywords(given: Iterable[str], *others: str) -> None:
+    """Refuse any but the MAP's keywords and these others. A QE ignores the MAP's, so one loop serves both."""
+    valid = ("mean_field", *MAP_KEYWORDS, *others)
+    for name in given:
+        if (meant := choose("keyword", name, valid)) != name:
+            raise InputError(f"Unknown keyword {name!r}. Did you mean {meant!r}?")
 
 
 def whole(name: str, value: int | None, default: int, least: int, most: int) -> int:
