@@ -124,6 +124,7 @@ class Posterior:
             self.priors[1] if curl else None,
             variant=self.settings.variant,
             cleaned=None if cleaned is None else depth * cleaned.inverse_power,
+            foreground=noise.foreground,
         )
 
     def lensing(self, wiener: WienerFilter, phi: Tensor | None, oversampling: float = FINE_GRID) -> Lensing:

@@ -46,25 +46,30 @@ class Partners:
         self.mocks, self.noise = mocks, float(not name.endswith("cross"))
         self.spectra = theory.matrix(kind, noise.components, lmax)
         self.assumed = theory.matrix(kind, noise.components, noise.lmax)
+        self._foreground = noise.foreground
         self._share = noise.power * reciprocal(noise.assumed)  # of the noise that the filter assumes
         self._inverse, self._gain = noise.inverse_power, np.ones_like(noise.power)
         if iterative and residual is not None:
             self._gain[-1] = (
                 (1 + self.assumed[:, -1, -1] * self._inverse[-1]) / (1 + residual[0] * self._inverse[-1])
             ) ** 2
-            self.spectra[: noise.lmax + 1, -1, -1] = self._gain[-1] * residual[1 - int(self.noise)]
+            # Foregrounds are added whole, so the share of them that the fit absorbs comes off here.
+            absorbed = (1 - self._gain[-1]) * noise.foreground[-1]
+            left = self._gain[-1] * residual[1 - int(self.noise)]
+            self.spectra[: noise.lmax + 1, -1, -1] = np.maximum(left - absorbed, 0)
             self.mocks = mocks.recoloured(self._gain)
 
     def observed(self, key: Key, lensing: Lensing) -> Tensor:
         root, engine = power(self.spectra, 0.5), lensing.engine
         sky = multiply(root, white_alm((*key, "cmb"), root.shape[-1], len(root) - 1, engine))
-        return self.mocks.observed(sky if lensing.phi is None else lensing(sky), key, self.noise)
+        sky = sky if lensing.phi is None else lensing(sky)
+        return self.mocks.observed(self.mocks.simulator.with_foregrounds(sky, key), key, self.noise)
 
     @property
     def filtered_power(self) -> NDArray:
         """Their spectra after an isotropic filter, `(l, c, c)`."""
         filter = isotropic_filter(self.assumed, self._inverse)
-        noise = diagonal(self.noise * self._gain * self._share * reciprocal(self._inverse))
+        noise = diagonal(self.noise * self._gain * self._share * reciprocal(self._inverse) + self._foreground)
         return filter @ (self.spectra[: len(filter)] + noise) @ filter
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchlens.estimators.variant import Form, Variant
+from torchlens.model.fields import diagonal
 from torchlens.model.partial_lensing import PartialLensing
 from torchlens.model.theory import Theory, spectra_matrix
 from torchlens.model.wiener import isotropic_filter
@@ -90,6 +91,7 @@ class Quadratic:
     lmax_phi: int
     variant: Variant = field(default_factory=Variant)
     cleaned: NDArray | None = None  # the inverse noise of the splits in the gradient leg
+    foreground: NDArray | None = None  # the part of the beam-free noise that all splits share
     _n0: dict[float, NDArray] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -135,6 +137,8 @@ class Quadratic:
             # F (C + noise N) F, written so that N, which is infinite outside the band, does not appear.
             # What the two legs have in common is the noise of the first.
             (own, cleaned), sky = self.filters, self.spectra - noise * self._assumed
+            if self.foreground is not None:
+                sky = sky + (1 - noise) * diagonal(self.foreground)
             first, mixed, second = (
                 a @ sky @ b + noise * b for a, b in ((own, own), (own, cleaned), (cleaned, cleaned))
             )

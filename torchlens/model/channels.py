@@ -61,7 +61,7 @@ class Weights(ABC):
         # What each split adds to a channel's noise power, once all channels weight their splits alike.
         self.variances = {name: common**2 / share for name, share in shares.items()}
         unequal = any(one.split_weights is not None for one in channels.values())
-        self.settings: dict[str, Any] = self._shared("shrink") | {
+        self.settings: dict[str, Any] = self._shared("shrink", "foreground_t", "foreground_p") | {
             "split_weights": tuple(common.tolist()) if unequal else None
         }
 

@@ -42,8 +42,10 @@ class Noise(ABC):
         self.transfer = self.used * experiment.common_beam(self.lmax)
         self.power = experiment.noise_power(self.lmax)
         self.white = experiment.white_power()[:, None]  # as the filter takes it
-        self.assumed = self.power  # by the filter
         self.window = experiment.windows(pixels, self.lmax)
+        self.foreground = experiment.foreground_power(self.lmax)
+        # By the filter, for which foregrounds are noise.
+        self.assumed = self.power + self.foreground * (self.transfer * self.window) ** 2
         self.sky_fraction = 1.0 if self.coverage is None else self.coverage.sky_fraction
 
     @property
@@ -125,7 +127,7 @@ class IsotropicNoise(Noise):
 
     def __init__(self, experiment: Experiment, engine: Engine, pixels: Pixels | None) -> None:
         super().__init__(experiment, engine, pixels)
-        self.level = self.used * self.window**2 / np.where(self.used, self.power, 1)
+        self.level = self.used * self.window**2 / np.where(self.used, self.assumed, 1)
         self.nuisance = np.zeros_like(self.level)
         self.complete = (
             pixels is None or abs(np.broadcast_to(pixels.area, pixels.shape).sum() - 4 * np.pi) < 1e-3
@@ -151,7 +153,8 @@ class IsotropicNoise(Noise):
 
     def expected_power(self, sky: NDArray, noise: float) -> NDArray:
         share = 1.0 if self.coverage is None else float((self.mask**2 * self.area).sum()) / (4 * np.pi)
-        return share * self.level * (self.level * self.transfer**2 * sky + noise)
+        instrumental = self.power / np.where(self.used, self.assumed, 1)
+        return share * self.level * (self.level * self.transfer**2 * sky + noise * instrumental)
 
     def _analysis(self, maps: Tensor) -> Tensor:
         """Least squares, since HEALPix has no exact quadrature; a patch is taken as zero outside itself."""
@@ -184,7 +187,7 @@ class _Analysis(System):
 class PixelNoise(Noise):
     """White noise of its own variance in each pixel, infinite under the mask, plus isotropic red noise.
 
-    The red noise, and the sky outside each component's range, make up the nuisance field.
+    The red noise, the foregrounds and the sky outside each component's range, make up the nuisance field.
 
     The sky above lmax is not in the model, but the mask's edges scatter it into the band. In T it can be
     thousands of times the noise, and would swamp the estimate. So the white noise of T has a floor.
@@ -195,17 +198,18 @@ class PixelNoise(Noise):
         assert self.coverage is not None
         self.theory, self._stated = theory, self.white
         beam = experiment.common_beam(self.lmax)
-        floor = theory.lensed["tt"][self.lmax] * (beam[-1] * self.window[0, -1]) ** 2 / TRUSTED
+        last = theory.lensed["tt"][self.lmax] + self.foreground[0, -1]
+        floor = last * (beam[-1] * self.window[0, -1]) ** 2 / TRUSTED
         self.white = np.maximum(self._stated, [[floor * (c == "t")] for c in self.components])
         raised = self.white > self._stated
-        self.assumed = np.maximum(self.power, raised * self.white)
+        self.assumed = np.maximum(self.assumed, raised * self.white)
         self.level = self.window**2 / self.white
         self.ivar = self._stated_ivar()
         if raised.any():
             self.ivar = self.ivar * self._as_planes(self._stated / self.white)
         self.weights = self.ivar * self.mask
         outside = ~self.used * self._unused_sky(theory) * beam**2
-        self.nuisance = outside + np.maximum(self.power - self.white, 0) / self.window**2
+        self.nuisance = outside + np.maximum(self.assumed - self.white, 0) / self.window**2
         self.nuisance[[c != "t" for c in self.components], :2] = 0
 
     def of(self, experiment: Experiment) -> Noise:

@@ -63,11 +63,20 @@ class Simulator:
         self.colour = None if colour is None else np.pad(colour, beyond, "edge")
 
     def gaussian_sky(self, key: Key, kind: str, lmax: int) -> Tensor:
-        """A batch of one sky with the `unlensed` or `lensed` spectra."""
+        """A batch of one sky with the `unlensed` spectra, or with the `lensed` ones and the foregrounds."""
         rows = ["teb".index(component) for component in self.components]
         root = power(self.theory.matrix(kind, "teb", lmax), 0.5)[:, rows]
         count = np.flatnonzero(root.any(axis=(0, 1)))[-1] + 1
-        return multiply(root[:, :, :count], white_alm((*key, "cmb"), count, lmax, self.engine))
+        sky = multiply(root[:, :, :count], white_alm((*key, "cmb"), count, lmax, self.engine))
+        return self.with_foregrounds(sky, key) if kind == "lensed" else sky
+
+    def with_foregrounds(self, sky: Tensor, key: Key) -> Tensor:
+        """Add Gaussian foregrounds, if the experiment has any, to a batch of one sky."""
+        lmax = lmax_of(sky)
+        root = np.sqrt(self.experiment.foreground_power(lmax))
+        if not root.any():
+            return sky
+        return sky + almxfl(white_alm((*key, "foregrounds"), len(root), lmax, self.engine), root)
 
     def lensed_sky(self, key: Key, lens: Key | None = None, sign: int = 1) -> tuple[Tensor, Tensor]:
         """A batch of one lensed sky, and its potential: `sign` times that of the key `lens` if given."""
@@ -75,7 +84,7 @@ class Simulator:
         white = white_alm((*(lens or key), "phi"), 1, lmax, self.engine)[0, 0]
         phi = almxfl(white, sign * np.sqrt(self.theory.phi))
         lensing = Lensing(self.engine, self.components, lmax, self.lmax, int(OVERSAMPLING * lmax), phi)
-        return lensing(self.gaussian_sky(key, "unlensed", lmax)), phi
+        return self.with_foregrounds(lensing(self.gaussian_sky(key, "unlensed", lmax)), key), phi
 
     def observe(self, sky: Tensor, key: Key, beam: NDArray, noise: float) -> Tensor:
         """The data of a sky, `(components, ...)`, with `noise` times the co-add's noise power."""
