@@ -1,5 +1,6 @@
 import itertools
 import os
+import re
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -37,7 +38,8 @@ def finished(folder):
 def new_kinds(folder, before):
     after = finished(folder)
     assert before.items() <= after.items()
-    return sorted(name.split("-")[0] for name in after.keys() - before.keys())
+    tasks = {re.match(r"([a-z0-9]+).*?-(\d{5})-", name).groups() for name in after.keys() - before.keys()}
+    return sorted(kind for kind, _ in tasks)
 
 
 def sky(number):

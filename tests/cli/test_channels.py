@@ -189,7 +189,7 @@ def test_whatever_a_channel_reads_is_in_the_keys_of_a_run(run):
     def changed():
         before, after = keys[-1], Measuring(load_config("c.toml")).keys
         keys.append(after)
-        return [name for name in ("model", "data") if before[name] != after[name]]
+        return [name for name in ("model", "data") if getattr(before, name) != getattr(after, name)]
 
     ell = np.arange(6001)
     np.savetxt("beam.txt", np.column_stack([ell, np.exp(-((ell / 9000) ** 2))]))

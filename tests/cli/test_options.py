@@ -58,7 +58,7 @@ def test_hardening_and_both_asymmetric_legs_are_as_in_python(run, configure):
     keys = Measuring(load_config("c.toml")).keys
     for index, name in enumerate(("c0.fits", "c1.fits")):
         write_alm(name, 1.01 * twins[index], overwrite=True)
-    assert Measuring(load_config("c.toml")).keys["data"] != keys["data"]
+    assert Measuring(load_config("c.toml")).keys.data != keys.data
 
     Path("c1.fits").write_bytes(Path("c0.fits").read_bytes())
     assert re.search(r"c0\.fits and .*c1\.fits.*\[cleaned\] splits", run("check c.toml", fails=True))

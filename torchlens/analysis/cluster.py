@@ -25,6 +25,7 @@ from torchlens.analysis.store import Store, Task
 from torchlens.analysis.worker import Job
 from torchlens.errors import InputError, ResourceError
 from torchlens.progress import Advance
+from torchlens.source import LOADED
 
 LOOPBACK = "127.0.0.1"
 THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -195,11 +196,12 @@ def _entry(marker: str, job: bytes) -> Callable[[bytes], None]:
     def enter(task: bytes) -> None:
         worker = f"A worker on {socket.gethostname()}"
         try:
-            found = import_module("torchlens").__version__
+            version, code = import_module("torchlens").__version__, import_module("torchlens.source").LOADED
+            found = f"{version} with the code {code}"
         except (ImportError, AttributeError):
-            found = "missing"
-        if found != __version__:
-            raise RuntimeError(UNFIT, f"{worker} needs torchlens {__version__}, and its own is {found}.")
+            found = "missing or older"
+        if found != (needed := f"{__version__} with the code {LOADED}"):
+            raise RuntimeError(UNFIT, f"{worker} needs torchlens {needed}, and its own is {found}.")
         if not Path(marker).exists():
             folder = Path(marker).parents[1]
             raise RuntimeError(UNFIT, f"{worker} does not see {folder}. It must be on a shared file system.")

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextvars import Context
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchlens import __version__
-from torchlens.analysis.config import Config, Conventions
+from torchlens.analysis.config import Config
+from torchlens.analysis.keys import Keys
 from torchlens.analysis.reconstruction import Reconstruction
 from torchlens.analysis.skies import Callback, UserSkies
-from torchlens.analysis.store import Result, Store, Task, digest, file_digest
+from torchlens.analysis.store import Result, Store, Task, digest
 from torchlens.errors import InputError
 from torchlens.estimators.forecast import Forecast
 from torchlens.estimators.local_response import sky_moments
@@ -43,22 +43,23 @@ QUICK_STEPS = 3
 KEPT_SHARE = 0.004
 
 
-def _contents(settings: Any) -> Any:
-    """With the digest of each file in place of its name."""
-    if isinstance(settings, dict):
-        return {key: _contents(value) for key, value in settings.items()}
-    if isinstance(settings, list):
-        return [_contents(value) for value in settings]
-    return file_digest(settings) if isinstance(settings, Path) else settings
+def for_a_run(config: Config) -> Config:
+    """A run needs no `pairs = true` to use partitions, and has no other use for that key."""
+    return config.model_copy(update={"pairs": config.reconstruction.partitions is not None})
 
 
 class Measuring:
     """A job for the executor. Each process that gets it reads the inputs itself, once."""
 
-    def __init__(self, config: Config, callback: Callback | None = None) -> None:
+    def __init__(
+        self, config: Config, callback: Callback | None = None, work: Reconstruction | None = None
+    ) -> None:
+        """`work` has the config's inputs, if they have been read already."""
         self.config, self.user = config, UserSkies(config, callback)
         self.store = Store(config.output)
-        self.keys = self._keys()
+        if work is not None:
+            self.work = work
+        self.keys = Keys.of(self.work)
         self.measured_noise = (config.run.noise or ("splits" if config.n_splits > 1 else "model")) == "splits"
         self.draws = (
             config.run.simulations if config.run.rdn0_simulations is None else config.run.rdn0_simulations
@@ -66,11 +67,30 @@ class Measuring:
         anisotropic = self.work.data.estimators.anisotropic or self.user.exist
         self.has_mean_field = anisotropic and config.reconstruction.mean_field is not False
 
-        model, names = self.keys["model"], sorted(config.estimators)
-        self.setup = Task(
-            "setup", 0, digest(model, names, self.keys["data"] if self.measured_noise else None)
-        )
-        self.data = Task("data", 0, digest(model, names, self.keys["data"], self.draws > 0))
+        self.setup = Task("setup", 0, self._noise_key, parts=self._parts())
+        depends = self.keys.data, self.draws > 0
+        self.data = Task("data", 0, digest(self.keys.model, self.keys.data), parts=self._parts(*depends))
+
+    def sky(self, index: int, contents: str | None) -> Task:
+        """A simulation of our own, or the user's with these contents."""
+        which, keep = (self._noise_key, self.config.run.sim_seed, contents), self.config.run.keep_kappa
+        parts = self._parts(*which, keep or self.has_mean_field, self.draws > 0)
+        return Task("sky", index, digest(which, keep), (contents,), parts)
+
+    def rdn0(self, index: int) -> Task:
+        which = self._noise_key, self.config.run.sim_seed, self.keys.data
+        return Task("rdn0", index, digest(which), parts=self._parts(*which))
+
+    def n1(self, index: int) -> Task:
+        return Task("n1", index, digest(self.keys.model, self.config.run.sim_seed))
+
+    def _parts(self, *depends: Any) -> dict[str, str]:
+        """Each estimator's results are stored apart, so that adding or changing one spares the others."""
+        return {name: digest(self.keys.spectra[name], depends) for name in self.config.estimators}
+
+    @property
+    def _noise_key(self) -> str:
+        return digest(self.keys.model, self.keys.data if self.measured_noise else None)
 
     def __getstate__(self) -> dict[str, Any]:
         cached = {name for name, item in vars(Measuring).items() if isinstance(item, cached_property)}
@@ -80,17 +100,15 @@ class Measuring:
         if task.kind == "contents":
             return {"digest": np.array(self.user.contents(task.index).encode())}
         # Before anything is saved under a key, make sure that this process read what the key describes.
-        if "work" not in vars(self) and self._keys() != self.keys:
+        if "work" not in vars(self) and Keys.of(self.work) != self.keys:
             del self.work
             raise InputError("An input file has changed since the run began. Run again.")
-        work: Callable[..., Result] = getattr(self, f"_{task.kind}")
-        return work(task.index, *task.inputs)
+        work: Callable[[Task], Result] = getattr(self, f"_{task.kind}")
+        return work(task)
 
     @cached_property
     def work(self) -> Reconstruction:
-        # A run needs no `pairs = true` to use partitions.
-        pairs = self.config.reconstruction.partitions is not None
-        return Reconstruction(self.config.model_copy(update={"pairs": pairs}))
+        return Reconstruction(for_a_run(self.config))
 
     @property
     def options(self) -> dict[str, Any]:
@@ -111,27 +129,7 @@ class Measuring:
             return {(whole, whole): 1.0}
         return disjoint(subsets(data.n_splits, self.config.reconstruction.partitions), data.weights)
 
-    def _keys(self) -> dict[str, str]:
-        """Digests of the model and of the data, from settings and the contents of files.
-
-        Nothing computed enters them, since its rounding would differ between the nodes of a cluster.
-        """
-        config, noise = self.config, self.work.data.noise
-        tables = config.model_dump(exclude={"output", "estimators", "pairs", "device", "simulation", "run"})
-        channels = list((tables.pop("channels", None) or {}).values())
-        sources = [tables.pop("data"), tables["cleaned"], *channels]
-        files = [table.pop("splits") for table in sources if table]
-        reading = [[table.pop(key) for key in Conventions.model_fields] for table in sources if table]
-        # The data's files settle these: bad pixels have no weight.
-        seen = None if noise.coverage is None else noise.coverage.mask > 0
-        maps = repr(noise.pixels), noise.experiment.pixel_window, seen, config.n_splits
-        data = _contents(files) if any(files) else config.simulation.seed
-        layout = self.work.channels.layout if self.work.channels else None
-        # The conventions also say how the weights and the user's simulations are read.
-        model = digest(__version__, _contents([tables, channels]), reading, maps, layout)
-        return {"model": model, "data": digest(data)}
-
-    def _setup(self, _: int) -> Result:
+    def _setup(self, task: Task) -> Result:
         """What all skies share: the noise, the analytic curves, and the mean field inside the estimators."""
         rec, data, result = self.work.reconstructor, self.work.data, {}
         if self.measured_noise:
@@ -142,27 +140,32 @@ class Measuring:
                 if self.measured_noise
                 else extra_noise(cleaned, data.noise.experiment)
             )
-        if "b" in data.noise.components and any("map" in name for name in self.config.estimators):
-            result["residual"] = residual_b_power(data.estimators.posterior)
         forecast = Forecast.of(data.estimators.posterior, data.n_splits)
         moments = cache(lambda iterative: sky_moments(data.estimators.posterior, iterative))
         given = self.options["mean_field"]
         mean = cache(lambda cross: rec.quadratic(data, cross, mean_field=given))
-        for name in self.config.estimators:
-            curls = (False, True)[: 1 + (name.startswith("qe") or rec.settings.curl)]
+        for name in task.parts:
+            iterative = name.startswith("map")
+            if iterative and "b" in data.noise.components:
+                result[f"{name}/residual"] = residual_b_power(data.estimators.posterior)
+            curls = (False,) if iterative and not rec.settings.curl else (False, True)
             result[f"{name}/n0"] = np.nan_to_num([forecast.n0(name, curl) for curl in curls], posinf=0)
             result[f"{name}/n1"] = np.array([forecast.n1(name, curl) for curl in curls])
-            result[f"{name}/moments"] = moments(name.startswith("map"))
+            result[f"{name}/moments"] = moments(iterative)
             found = mean(name.endswith("cross"))
             if found.mean_field is not None and found.curl_mean_field is not None:
                 rows = torch.stack([found.mean_field, found.curl_mean_field])
-                result[f"{name}/mean_field"] = (rows if rec.settings.curl else rows[0]).numpy(force=True)
+                guess = rows if iterative and rec.settings.curl else rows[0]
+                result[f"{name}/mean_field"] = guess.numpy(force=True)
         return result
 
-    def _data(self, _: int) -> Result:
-        return self._measure(self._observed, None, None, keep=True)
+    def _data(self, task: Task) -> Result:
+        measure = partial(self._measure, list(task.parts), self.work.data, None, None, keep=True)
+        # An empty context has no progress bars, which would show how the data's MAP converges.
+        return measure() if self.config.run.blind is None else Context().run(measure)
 
-    def _sky(self, index: int, contents: str | None) -> Result:
+    def _sky(self, task: Task) -> Result:
+        index, (contents,) = task.index, task.inputs
         rec, data, keep = self.work.reconstructor, self.work.data, self.config.run.keep_kappa
         if contents is None:
             key = ("run", self.config.run.sim_seed, index)
@@ -176,26 +179,34 @@ class Measuring:
                 key = ("run", self.config.run.sim_seed, index)
                 twinned = with_twins(data.plain, data.noise, self.shared["cleaning"], key, 1 / data.weights)
                 data = replace(data, weighted=twinned)
-        result = self._measure(self._prefiltered(data), phi, index, keep or self.has_mean_field)
+        result = self._measure(list(task.parts), data, phi, index, keep or self.has_mean_field)
         return (
             result | {"input": spectrum(phi).cpu().numpy()} | ({"phi": phi.numpy(force=True)} if keep else {})
         )
 
-    def _rdn0(self, index: int) -> Result:
+    def _rdn0(self, task: Task) -> Result:
         return {
-            f"{name}/rdn0": self._draw(name, index, partial(self._realised_data, name))
-            for name in self.config.estimators
+            f"{name}/rdn0": self._draw(name, task.index, partial(self._realised_data, name))
+            for name in task.parts
         }
 
-    def _n1(self, index: int) -> Result:
-        key = ("n1", self.config.run.sim_seed, index)
+    def _n1(self, task: Task) -> Result:
+        key = ("n1", self.config.run.sim_seed, task.index)
         return {"n1": n1_draw(self.work.data.estimators.posterior, self._mocks, key)}
 
-    def _measure(self, data: Prepared, phi: Tensor | None, index: int | None, keep: bool) -> Result:
-        """Every estimator's raw spectrum of one sky: the data, or the simulation `index` lensed by phi."""
+    def _measure(
+        self, names: list[str], sky: Prepared, phi: Tensor | None, index: int | None, keep: bool
+    ) -> Result:
+        """These estimators' raw spectra of one sky: the data, or the simulation `index` lensed by phi."""
         rec, result = self.work.reconstructor, dict[str, Any]()
-        data = data.sharing(self.config.estimators)
-        for name in self.config.estimators:
+        # The co-add never takes the splits' solutions, or it would depend on which estimators are listed.
+        crossed = any(name.endswith("cross") for name in names)
+        coadd, splits = (
+            sky.sharing(names),
+            (sky.prefiltered(CALIBRATED_ERROR) if crossed else sky).sharing(names),
+        )
+        for name in names:
+            data = splits if name.endswith("cross") else coadd
             shares, weights = self.shares(name), defaultdict[Subset, float](float)
             for pair, share in shares.items():
                 for subset in pair:
@@ -253,13 +264,14 @@ class Measuring:
 
     def _realised_data(self, name: str, subset: Subset) -> Realisation:
         """Every draw filters the same data, so a solution is kept if there is ample room for it."""
+        data = self._prefiltered if name.endswith("cross") else self.work.data
         if (name, subset) in self._solved:
-            return Realisation(self._observed, subset, *self._solved[name, subset])
+            return Realisation(data, subset, *self._solved[name, subset])
         engine, potential = self.work.reconstructor.engine, None
         if name.startswith("map"):
             (stored,) = self.store.load(self.data, [f"{name}/potential/{subset}"]).values()
             potential = engine.tensor(stored, complex=True)
-        found = Realisation(self._observed, subset, potential)
+        found = Realisation(data, subset, potential)
         if any(found.filtered.steps) and found.filtered.sky.nbytes < KEPT_SHARE * free_memory(engine.device):
             self._solved[name, subset] = potential, replace(found.filtered, state=None)
         return found
@@ -269,26 +281,25 @@ class Measuring:
         pairs, key = list(self.shares(name)), ("rdn0", self.config.run.sim_seed, index)
         return rdn0_terms(realise, pairs[index % len(pairs)], self.partners[name], key)
 
-    def _prefiltered(self, data: Prepared) -> Prepared:
-        crossed = any(name.endswith("cross") for name in self.config.estimators)
-        return data.prefiltered(CALIBRATED_ERROR) if crossed else data
-
     @cached_property
     def _solved(self) -> dict[tuple[str, Subset], tuple[Tensor | None, Filtered]]:
         return {}
 
     @cached_property
-    def _observed(self) -> Prepared:
-        return self._prefiltered(self.work.data)
+    def _prefiltered(self) -> Prepared:
+        return self.work.data.prefiltered(CALIBRATED_ERROR)
 
     @cached_property
     def shared(self) -> Result:
-        return self.store.obtain(self.setup, lambda: self._setup(0))
+        return self.store.obtain(self.setup, lambda: self._setup(self.setup))
 
     @cached_property
     def partners(self) -> dict[str, Partners]:
-        posterior, residual = self.work.data.estimators.posterior, self.shared.get("residual")
-        return {name: Partners(posterior, self._mocks, name, residual) for name in self.config.estimators}
+        posterior = self.work.data.estimators.posterior
+        return {
+            name: Partners(posterior, self._mocks, name, self.shared.get(f"{name}/residual"))
+            for name in self.config.estimators
+        }
 
     @cached_property
     def _whole_skies(self) -> Mocks:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torchlens import ESTIMATORS, __version__
 from torchlens.errors import InputError
 from torchlens.estimators.estimate import Delensed, Estimate, Iteration, Pairs
+from torchlens.hdf5 import opened_hdf5
 from torchlens.io import atomic
 from torchlens.io.files import PathLike, reading
 
@@ -91,7 +92,7 @@ def _write(group: Any, estimate: Estimate) -> None:
 
 def read_results(path: PathLike) -> Results:
     """Everything in a `reconstruction.h5`, on the CPU."""
-    with reading(path, KeyError) as name, h5py.File(name, "r", locking=False) as file:
+    with reading(path, KeyError) as name, opened_hdf5(name) as file:
         if (found := file.attrs.get("format_version")) != FORMAT_VERSION:
             raise InputError(
                 f"Its format version is {found}, and this torchlens reads version {FORMAT_VERSION}."

@@ -78,7 +78,7 @@ class Run:
         names, count, keep = config.estimators, config.run.simulations, config.run.keep_kappa
         maps = sum(2 if name.startswith("qe") or settings.curl else 1 for name in names)
         pairs = sum(len({s for pair in job.shares(name) for s in pair}) for name in names if "map" in name)
-        small = FILE_OVERHEAD + len(names) * (9 + len(self.work.experiment.components) ** 2) * curve
+        small = len(names) * (FILE_OVERHEAD + (9 + len(self.work.experiment.components) ** 2) * curve)
         sky = small + alm * (maps * (job.has_mean_field or keep) + keep)
         # A FITS alm has an index column too, and a map up to three times the numbers.
         written = 1.5 * alm * (len(names) * 6 + keep * count * (len(names) + 1))
@@ -88,7 +88,10 @@ class Run:
             + alm * (maps + pairs + len(names))
         )
         # Which results the user's skies need is known only once they are read, so then all count.
-        paths = job.store.tasks.glob("*.h5") if job.user.exist else map(job.store.path, self._plan().skies)
+        if job.user.exist:
+            paths = list(job.store.tasks.glob("*.h5"))
+        else:
+            paths = [path for task in self._plan().skies for path in job.store.paths(task)]
         done = sum(path.stat().st_size for path in paths if path.exists())
         return int(tasks + written), int(max(tasks - done, 0) + written)
 
@@ -127,16 +130,13 @@ class Run:
 
     def _plan(self) -> Plan:
         job, section = self.job, self.config.run
-        base = job.setup.key, section.sim_seed
-        kept = job.has_mean_field, section.keep_kappa, job.draws > 0
         contents = list(self._sky_contents())
         if job.user.exist and len(set(contents)) < len(contents):
             raise InputError("Some of the simulations are the same. Each needs its own sky and noise.")
-        skies = [Task("sky", i, digest(base, kept, one), (one,)) for i, one in enumerate(contents)]
-        draws = [Task("rdn0", index, digest(base, job.data.key)) for index in range(job.draws)]
+        skies = [job.sky(index, one) for index, one in enumerate(contents)]
+        draws = [job.rdn0(index) for index in range(job.draws)]
         count = section.n1_simulations * any(name.startswith("qe") for name in self.config.estimators)
-        n1 = [Task("n1", index, digest(job.keys["model"], section.sim_seed)) for index in range(count)]
-        return Plan(skies, draws, n1)
+        return Plan(skies, draws, [job.n1(index) for index in range(count)])
 
     def _sky_contents(self) -> Iterator[str | None]:
         user, count = self.job.user, self.config.run.simulations

@@ -47,10 +47,11 @@ def read_status(store: Store) -> Status:
     spans = []
     for task in tasks:
         kinds[task.kind].total += 1
-        if file := files.get(store.path(task)):
+        if all(path in files for path in store.paths(task)):
             with suppress(UnusableResult):
                 kinds[task.kind].seconds.append(seconds := store.seconds(task))
-                spans.append((file.st_mtime - seconds, file.st_mtime))
+                end = max(files[path].st_mtime for path in store.paths(task))
+                spans.append((end - seconds, end))
     used, stale = sum(file.st_size for file in files.values()), sum(store.stale(tasks).values())
     return Status(dict(kinds), _concurrency(spans), sorted(store.runs().values()), used, stale)
 

@@ -1,4 +1,4 @@
-"""Results of tasks, one HDF5 file each, found again by a key that covers all they depend on."""
+"""Results of tasks in HDF5 files, found again by a key that covers all they depend on."""
 
 import io
 import json
@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -17,6 +17,7 @@ import numpy as np
 
 from torchlens.analysis.digests import digest, file_digest
 from torchlens.errors import InputError, ResourceError, TorchlensError
+from torchlens.hdf5 import opened_hdf5
 from torchlens.writing import PARTIAL, PathLike, atomic
 
 __all__ = ["Result", "Store", "Task", "UnusableResult", "digest", "file_digest"]
@@ -33,12 +34,27 @@ Result = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Task:
-    """One piece of work. `key` is a digest of all that it depends on; `inputs` are small arguments."""
+    """One piece of work. `key` is a digest of all that it depends on; `inputs` are small arguments.
+
+    `parts` has the names and keys of results that are quicker made together, but are each stored and
+    found again alone. The array `NAME/...` belongs to the part NAME, and any other to the task itself.
+    """
 
     kind: str
     index: int
     key: str
     inputs: tuple = field(default=(), compare=False)
+    parts: dict[str, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def stored(self) -> dict[str | None, "Task"]:
+        """A plain task for each of its files: those of the parts by name, and its own under None."""
+        parts = {name: Task(f"{self.kind}.{name}", self.index, key) for name, key in self.parts.items()}
+        return {**parts, None: Task(self.kind, self.index, self.key)}
+
+    def part_of(self, array: str) -> str | None:
+        name = array.partition("/")[0]
+        return name if name in self.parts else None
 
     def __str__(self) -> str:
         return f"{self.kind} {self.index}"
@@ -63,31 +79,56 @@ class Store:
     def path(self, task: Task) -> Path:
         return self.tasks / quote(f"{task.kind}-{task.index:05d}-{task.key}.h5", safe="")
 
+    def paths(self, task: Task) -> list[Path]:
+        """With those of its parts."""
+        return [self.path(one) for one in task.stored.values()]
+
     def has(self, task: Task) -> bool:
         """Whether a whole result is there. Damage to the numbers of a large one shows only at `load`."""
         try:
-            with self._open(task) as file:
-                if file.id.get_filesize() <= SMALL:
-                    for name in file:
-                        _checked(file[name])
+            for one in task.stored.values():
+                with self._open(one) as file:
+                    if file.id.get_filesize() <= SMALL:
+                        for name in file:
+                            _checked(file[name])
         except UnusableResult:
             return False
         return True
 
+    def remainder(self, task: Task) -> Task:
+        """The task without the parts that are there already."""
+        missing = {name: key for name, key in task.parts.items() if not self.has(task.stored[name])}
+        return replace(task, parts=missing)
+
     def seconds(self, task: Task) -> float:
         """How long the task took."""
-        with self._open(task) as file:
-            return float(file.attrs["seconds"])
+        total = 0.0
+        for one in task.stored.values():
+            with self._open(one) as file:
+                total += float(file.attrs["seconds"])
+        return total
 
     def load(self, task: Task, names: Iterable[str] | None = None) -> Result:
         """The arrays with these names, or all. A damaged file is removed, so that a rerun replaces it."""
-        with self._open(task, discard=True) as file:
-            stored = {unquote(name): name for name in file}
-            wanted = list(stored if names is None else names)
-            result = {name: _checked(file[stored[name]]) for name in wanted if name in stored}
-        return {name: result[name] for name in wanted}  # an unknown name is a KeyError, and no damage
+        wanted, result = None if names is None else list(names), {}
+        for part, one in task.stored.items():
+            if wanted is None or part in map(task.part_of, wanted):
+                with self._open(one, discard=True) as file:
+                    for name in file:
+                        if wanted is None or unquote(name) in wanted:
+                            result[unquote(name)] = _checked(file[name])
+        # An unknown name is a KeyError, and no damage.
+        return result if wanted is None else {name: result[name] for name in wanted}
 
     def save(self, task: Task, result: Result, seconds: float) -> None:
+        files = task.stored
+        if task.parts and self.has(files[None]):  # it came with other parts
+            del files[None]
+        for part, one in files.items():
+            arrays = {name: value for name, value in result.items() if task.part_of(name) == part}
+            self._write(one, arrays, seconds / len(files))
+
+    def _write(self, task: Task, result: Result, seconds: float) -> None:
         # HDF5 can crash when a write fails, so the file is built in memory. From format 1.10 on it has
         # checksums of all its structure, except strings of variable length.
         image = io.BytesIO()
@@ -114,7 +155,7 @@ class Store:
 
     def plan(self, tasks: Iterable[Task]) -> None:
         """Record every task of the run, those given to `obtain` too: all other results count as stale."""
-        self._plan = json.dumps([(task.kind, int(task.index), task.key) for task in tasks])
+        self._plan = json.dumps([(task.kind, int(task.index), task.key, task.parts) for task in tasks])
         for path in (*self._markers, self.tasks / PLAN):
             self._record(path)
 
@@ -165,8 +206,9 @@ class Store:
                 else:
                     used += _read_plan(marker)
         for task in used:
-            results.pop(self.path(task), None)
-        patterns = (f"{PARTIAL}*", f"tasks/{PARTIAL}*", f"tasks/{RUNNING}*")
+            for path in self.paths(task):
+                results.pop(path, None)
+        patterns = (f"{PARTIAL}*", f"*/{PARTIAL}*", f"tasks/{RUNNING}*")
         passing = statuses(path for pattern in patterns for path in self.folder.glob(pattern))
         left = {path: status for path, status in passing.items() if _age(status) > ABANDONED}
         return {path: status.st_size for path, status in sorted((results | left).items())}
@@ -179,7 +221,7 @@ class Store:
     def _open(self, task: Task, discard: bool = False) -> Iterator[h5py.File]:
         path = self.path(task)
         try:
-            with h5py.File(path, "r", locking=False) as file:
+            with opened_hdf5(path) as file:
                 version = file.attrs["format_version"]
                 if version == FORMAT_VERSION:
                     if file.attrs["task"] != _identity(task):
@@ -213,7 +255,8 @@ def _age(status: os.stat_result) -> float:
 
 def _read_plan(path: Path) -> list[Task]:
     try:
-        return [Task(*entry) for entry in json.loads(path.read_text())]
+        entries = json.loads(path.read_text())
+        return [Task(kind, index, key, (), *parts) for kind, index, key, *parts in entries]
     except (ValueError, TypeError):
         raise InputError(f"{path} is damaged. Run again to rewrite it.") from None
 

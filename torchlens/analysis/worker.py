@@ -19,7 +19,8 @@ def perform(store: Store, job: Job, task: Task) -> None:
     try:
         if not store.has(task):  # another run may have got here first
             with progress.unlogged():
-                store.compute(task, lambda: job(task))
+                rest = store.remainder(task)
+                store.compute(rest, lambda: job(rest))
     except TorchlensError as error:
         error.prefix = f"Task {task}: "
         raise

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from torchlens.errors import InputError
+from torchlens.hdf5 import opened_hdf5
 from torchlens.io.files import reading
 from torchlens.writing import PathLike, atomic
 
@@ -114,7 +115,7 @@ class Measurement:
 
 def read_bandpowers(path: PathLike) -> Measurement:
     """Everything in a `bandpowers.h5`."""
-    with reading(path, KeyError, TypeError) as name, h5py.File(name, "r", locking=False) as file:
+    with reading(path, KeyError, TypeError) as name, opened_hdf5(name) as file:
         if (found := file.attrs.get("format_version")) != FORMAT_VERSION:
             raise InputError(f"Its format version is {found}, and this torchlens reads {FORMAT_VERSION}.")
         table = _read(file)
