@@ -36,7 +36,7 @@ class Coverage:
         observed = self._total(self.mask * self.pixels.area)
         if observed == 0:
             raise InputError("The mask and the ivar leave no pixel with any weight.")
-        self.sky_fraction = observed / (4 * np.pi)
+        self.sky_fraction = min(observed / (4 * np.pi), 1.0)  # the areas' sum may round up
         if self.ivar is not None:
             depth = np.array([self._total(plane * self.mask) / observed for plane in self.ivar])
             self.depth = np.resize(depth, len(components))

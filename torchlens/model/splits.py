@@ -16,6 +16,7 @@ from torchlens.model.coverage import BAD
 from torchlens.model.experiment import ARCMIN, Experiment
 from torchlens.model.fields import spin_fields
 from torchlens.model.noise import Noise
+from torchlens.model.taper import require_untapered
 from torchlens.model.theory import Theory
 from torchlens.sphere import almxfl, dot, lmax_of, spectrum
 from torchlens.sphere.pixels import Pixels, pixels_of
@@ -61,6 +62,7 @@ def inspected(splits: Any, experiment: Experiment) -> tuple[Sequence, Pixels | N
             )
     if experiment.coverage is not None:
         bad &= experiment.coverage.mask > 0
+        require_untapered(items, experiment.coverage, bad, experiment.lmax)
     return items, pixels, bad if bad.any() else None
 
 
