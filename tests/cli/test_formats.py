@@ -178,6 +178,15 @@ def test_an_ambiguous_split_is_named_with_its_remedy(run, setup, third, words):
     assert "s1.fits" not in message
 
 
+def test_a_tapered_split_is_named(run, setup):
+    taper = np.clip(np.linspace(3, -1, NORTH.size), 0, 1)
+    save_healpix("mask.fits", taper)
+    save_healpix("s0.fits", healpix(alms()[0]))
+    save_healpix("s1.fits", healpix(alms()[1]) * taper)
+    setup("mask = 'mask.fits'")
+    assert "s1.fits: Split 1 is already tapered" in run("check c.toml", fails=True)
+
+
 def test_a_car_band_needs_its_convention_and_a_mask(run, setup):
     save_each(lambda name, alm: enmap.write_map(name, car(alm)[:, 10:45]))
     for tables, remedy in (("", "`[data] polarization`"), ("polarization = 'cosmo'", "a mask or an ivar")):

@@ -6,10 +6,11 @@ import healpy as hp
 import numpy as np
 import pytest
 import torch
+from astropy.io import fits
 from pixell import curvedsky, enmap
 
 from torchlens.errors import InputError
-from torchlens.io import formats, read_split, read_splits, write_alm, write_map
+from torchlens.io import formats, read_mask, read_potential, read_split, read_splits, write_alm, write_map
 from torchlens.sphere import get_engine
 from torchlens.sphere.pixels import Healpix, pixels_of
 
@@ -271,3 +272,86 @@ def test_splits_that_do_not_belong_together(path):
     for message, other in [*others.items(), ("same data", path)]:
         with pytest.raises(InputError, match=message):
             read_splits([path, other], "T")
+
+
+def test_several_alm_in_one_file(path):
+    potential = ALM[0, ELL <= 7]
+    hp.write_alm(path, [*ALM, 2 * ALM[0]])
+    with pytest.raises(InputError, match=r"4 unnamed.*columns"):
+        read_split(path, "T")
+    with pytest.raises(InputError, match=r"which alm is the potential.*4 unnamed"):
+        read_potential(path, 7)
+    np.testing.assert_array_equal(read_potential(path, 7, 3), 2 * potential)
+    hp.write_alm(path.with_name("phi.fits"), potential)
+    with fits.open(path) as hdus, fits.open(path.with_name("phi.fits")) as short:
+        del hdus[4]
+        hdus.append(short[1].copy())
+        for hdu, name in zip(hdus[1:], ["ALM_T_F090", "ALM_T_F150", "ALM_B", "PHI"], strict=True):
+            hdu.name = name
+        hdus.writeto(named := path.with_name("named.fits"))
+    with pytest.raises(InputError, match="ALM_T_F090, ALM_T_F150, ALM_B, PHI"):
+        read_split(named, "T")
+    np.testing.assert_array_equal(read_split(named, "T", columns=["alm_t_f150"], lmax=LMAX).values, ALM[1:2])
+    np.testing.assert_array_equal(read_potential(named, 7), potential)
+
+
+def table(name, cards=(), **columns):
+    header = fits.Header({"NSIDE": NSIDE, "ORDERING": "RING"} | dict(cards))
+    return fits.BinTableHDU(np.rec.fromarrays(columns.values(), names=list(columns)), header, name=name)
+
+
+def images(path, planes, cards):
+    header = car().wcs.to_header()
+    header.update(cards)
+    hdus = [fits.ImageHDU(np.asarray(values), header, name) for name, values in planes.items()]
+    fits.HDUList([fits.PrimaryHDU(), *hdus]).writeto(path, overwrite=True)
+    return path
+
+
+def test_maps_in_several_hdus(path):
+    beam = fits.BinTableHDU(np.rec.fromarrays([np.ones(50)], names="T"))
+    hdus = [table("A", T=IQU[0]), table("B", {"PIXWIN": True}, T=IQU[1]), beam]
+    fits.HDUList([fits.PrimaryHDU(), *hdus]).writeto(path)
+    for read in (lambda: read_split(path, "T"), lambda: read_mask(path)):
+        with pytest.raises(InputError, match=r"A/T, B/T\."):
+            read()
+    split = read_split(path, "T", columns=["b/t"])
+    np.testing.assert_array_equal(split.values, IQU[1:2])
+    assert split.pixel_window
+    for planes in (dict(zip("UQT", car()[::-1], strict=True)), {"IVAR": car() ** 2, "MAP": car()}):
+        np.testing.assert_array_equal(
+            read_split(images(path, planes, {"POLCCONV": "COSMO"}), "TP").values, car()
+        )
+
+
+def weighted(maps):
+    """T, Q, U and their weights from five angles a pixel. The first pixel has none, and the second one."""
+    rng = np.random.default_rng(0)
+    angle, hits = rng.uniform(0, 7, (2, 5, maps[0].size))
+    hits[:, 0] = hits[1:, 1] = 0
+    pointing = np.array([np.ones_like(angle), np.cos(angle), np.sin(angle)])
+    matrix = np.einsum("iap,jap,ap->ijp", pointing, pointing, hits).reshape(3, 3, *maps.shape[1:])
+    planes = dict(zip("TQU", (matrix * np.asarray(maps)).sum(1), strict=True))
+    return planes | {"TQU"[i] + "TQU"[j]: matrix[i, j] for i, j in zip(*np.triu_indices(3), strict=True)}
+
+
+@pytest.mark.parametrize("maps", [IQU, car()], ids=["healpix", "car"])
+def test_weighted_maps_are_divided_by_their_weights(path, maps):
+    def save(planes):
+        cards = {"WEIGHTED": True, "POLCCONV": "IAU", "BUNIT": "mK_CMB"}
+        if maps.ndim == 3:
+            return images(path, planes, cards)
+        table("MAP", cards, **planes).writeto(path, overwrite=True)
+        return path
+
+    planes, expected = weighted(1e-3 * (maps.T * FLIP_U).T), np.array(maps)
+    expected.reshape(3, -1)[:, :2] = np.nan
+    for fields, rows in (("TP", slice(3)), ("T", slice(1)), ("P", slice(1, 3))):
+        split = read_split(save(planes), fields)
+        np.testing.assert_allclose(split.values, expected[rows], atol=1e-8)
+    assert "divided by its weights" in split.description
+    split = read_split(save({"T": 1e-3 * maps[0] * planes["TT"], "TT": planes["TT"]}), "T")
+    np.testing.assert_allclose(split.values.ravel(), [np.nan, *maps[0].ravel()[1:]])
+    for kept in (["T"], ["T", "Q", "U", "TT", "QQ", "UU"]):
+        with pytest.raises(InputError, match=r"split\.fits: .*WEIGHTED"):
+            read_split(save({name: planes[name] for name in kept}), "T")

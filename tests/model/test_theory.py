@@ -137,3 +137,19 @@ def test_short_padded_and_unphysical_spectra_are_refused():
     ]:
         with pytest.raises(InputError, match=words):
             changed(**curves)
+
+
+def test_an_unphysical_tail_is_refused_only_where_it_is_used(tmp_path):
+    path = write_camb(tmp_path / "scalCls.dat", 6400, "L TT EE TE PP TP")
+    table = np.loadtxt(path)
+    table[table[:, 0] > 6300, 2] = -3e-7
+    table[-1, 4] = np.nan
+    np.savetxt(path, table)
+    theory = Theory.from_file(path, lensed=write_camb(tmp_path / "b.dat", 1000, "L TT EE BB TE", "lensed"))
+    assert max(error(theory.unlensed, PLANCK.unlensed, pair, 6300) for pair in ("tt", "ee", "te")) < 1e-5
+    theory.require("unlensed", 6300, "the filter")
+    theory.require("unlensed", 6400, "the filter", "t")
+    with pytest.raises(InputError, match=r"unlensed ee is -.* at l = 6301.*scalCls\.dat"):
+        theory.shrunk(10).require("unlensed", 631, "the filter")
+    with pytest.raises(InputError, match="phi is nan at l = 6400"):
+        theory.require("phi", 6400, "the prior")

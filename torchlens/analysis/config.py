@@ -25,7 +25,7 @@ from torchlens.errors import InputError, choose
 from torchlens.estimators.variant import CONTAMINANTS, FIELD_PAIRS
 from torchlens.io.files import PathLike, reading
 from torchlens.model.cleaned import BEAM, NOISE
-from torchlens.model.curves import checked_curve
+from torchlens.model.curves import checked_curve, read_curves
 from torchlens.model.experiment import COMPONENTS, PRESETS, Experiment
 from torchlens.sphere.engines import ENGINES
 from torchlens.sphere.engines.base import DTYPES
@@ -50,9 +50,9 @@ Columns = Annotated[list[Column], *ONE_OR_MORE]
 Count = Annotated[int, Field(ge=1)]
 # What would take the place of each key, if it were left beside it.
 DISPLACED = {
-    "beam_fwhm": ["beam"],
-    "noise_t": ["noise_p", "noise_curve_t", "noise_curve_p"],
-    "noise_p": ["noise_curve_p"],
+    "beam_fwhm": ["beam", "beam_column"],
+    "noise_t": ["noise_p", "noise_curve_t", "noise_curve_t_column", "noise_curve_p", "noise_curve_p_column"],
+    "noise_p": ["noise_curve_p", "noise_curve_p_column"],
     "ivar": ["variance"],
     "variance": ["ivar"],
 }
@@ -116,17 +116,27 @@ class TheorySection(Section):
         return self
 
 
-class ExperimentFiles(Section):
+class CurveFiles(Section):
+    """The files of the beam and the noise, and which of their columns are meant."""
+
+    beam: Files | None = None
+    beam_column: Columns | None = None
+    noise_curve_t: File | None = None
+    noise_curve_t_column: Column | None = None
+    noise_curve_p: File | None = None
+    noise_curve_p_column: Column | None = None
+
+
+class ExperimentFiles(CurveFiles):
     """The keys of [experiment] that are no plain Experiment field."""
 
     place = "under [experiment]"
     preset: Annotated[str, _one_of("preset", PRESETS)] | None = None
     fields: Annotated[str, _one_of("fields", COMPONENTS)] | None = None
-    beam: Files | None = None
-    noise_curve_t: File | None = None
-    noise_curve_p: File | None = None
     foreground_t: File | None = None
+    foreground_t_column: Column | None = None
     foreground_p: File | None = None
+    foreground_p_column: Column | None = None
     ivar: Files | None = None
     variance: Files | None = None
     weight_units: str | None = None
@@ -169,7 +179,7 @@ class Conventions(Section):
     polarization: str | None = None
     frame: str | None = None
     ordering: str | None = None
-    columns: Columns | None = None
+    columns: Annotated[list[Column] | list[list[Column]], *ONE_OR_MORE] | None = None
 
 
 class DataSection(Conventions):
@@ -191,17 +201,14 @@ class ChannelSection(ExperimentSection, Conventions):
         return self
 
 
-class CleanedSection(Conventions):
+class CleanedSection(Conventions, CurveFiles):
     """Foreground-cleaned twins of the splits. What is not stated is as for the data."""
 
     place = "under [cleaned]"
     splits: Files | None = None
     noise_t: float | None = None
     noise_p: float | None = None
-    noise_curve_t: File | None = None
-    noise_curve_p: File | None = None
     beam_fwhm: float | None = None
-    beam: Files | None = None
 
 
 class SimulationSection(Section):
@@ -230,10 +237,12 @@ class ReconstructionSection(Section):
         | None
     ) = None
     profile: File | None = None
+    profile_column: Column | None = None
     curl: bool | None = None
     curl_prior: float | None = None
     delens: bool = False
     mean_field: bool | File = True
+    mean_field_column: Column | None = None
     mean_field_sims: int | None = None
     map_mean_field_sims: int | None = None
     whole_sphere: bool | None = None
@@ -249,9 +258,10 @@ class RunSection(Section):
     noise: Annotated[str, _one_of("noise", ("splits", "model"))] | None = None
     sim_splits: Files | None = None
     sim_phi: File | None = None
+    sim_phi_column: Column | None = None
     sim_callback: File | None = None
     first_sim: Annotated[int, Field(ge=0)] = 0
-    bins: Annotated[list[Count], Field(min_length=2)] | None = None
+    bins: Annotated[list[Count], Field(min_length=2)] | File | None = None
     covariance: str | None = None
     blind: Annotated[str, Field(min_length=1)] | None = Field(default=None, exclude=True, repr=False)
     keep_kappa: bool = False
@@ -338,10 +348,11 @@ class Config(Section):
     def n_splits(self) -> int:
         """Every setting that counts the splits must agree. A single beam or ivar serves any number."""
         channels = {f"[channels.{name}]": section for name, section in (self.channels or {}).items()}
+        lists = ("beam", "beam_column", "ivar", "variance", "split_weights", "splits")
         counts = {
             f"{table} {key}": len(items)
             for table, section in {"[experiment]": self.experiment, **channels}.items()
-            for key, items in section.given("beam", "ivar", "variance", "split_weights", "splits").items()
+            for key, items in section.given(*lists).items()
             if len(items) > 1 or key == "splits"
         }
         if self.simulation.n_splits:
@@ -365,10 +376,14 @@ class Config(Section):
         found = {key: value // shrink for key, value in section.given(*MULTIPOLES, "gradient_lmax").items()}
         found |= section.given("gradient_spectra", "field_pair", "harden", "curl", "curl_prior")
         if section.profile is not None:
-            found["profile"] = checked_curve("profile", section.profile, sky["lmax"], sky["lmin"])[::shrink]
+            curve = checked_curve(
+                "profile", section.profile, sky["lmax"], sky["lmin"], section.profile_column
+            )
+            found["profile"] = curve[::shrink]
         if self.cleaned is not None:
             given = self.cleaned.given(*NOISE, *BEAM)
-            try:  # an Experiment reads the files and knows how to shrink them
+            try:  # an Experiment knows how to shrink them
+                given |= read_curves(self.cleaned.given(), sky)
                 own = Experiment(**sky, noise_t=1.0, beam_fwhm=0.0).replace(**given).shrunk(shrink)
             except InputError as error:
                 raise InputError(f"[cleaned]: {error}") from None
@@ -419,15 +434,7 @@ def _explained(fault: Any) -> str:
     keys = [key for key in fault["loc"][:2] if isinstance(key, str)]
     if keys[:1] == ["channels"]:
         keys = [f"[{'.'.join(keys)}]", *fault["loc"][2:3]]
-    elif keys and keys[0] in (
-        "theory",
-        "experiment",
-        "data",
-        "cleaned",
-        "simulation",
-        "reconstruction",
-        "run",
-    ):
+    elif keys and any(section.place == f"under [{keys[0]}]" for section in SECTIONS):
         keys[0] = f"[{keys[0]}]"
     wrong = {
         "model_type": "It should be a table",

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from torchlens.analysis.config import Config, Conventions
 from torchlens.errors import InputError, SplitError
-from torchlens.io import common_frame, read_mask, read_splits, read_weights
+from torchlens.io import Splits, common_frame, read_mask, read_splits, read_weights
+from torchlens.model.curves import read_curves
 from torchlens.model.experiment import Experiment
 from torchlens.model.simulation import Sky, simulate
 from torchlens.model.splits import Data
@@ -64,6 +65,7 @@ def load_experiment(
     """The shrunk experiment, with its weights on `pixels`, or on their own if that is None."""
     section, shrink = config.experiment, config.shrink
     arguments: dict[str, Any] = dict(section.arguments, pixel_window=window)
+    arguments |= read_curves(section.given(), arguments)
     ordering, weight_files = (
         config.data.ordering if config.data else None,
         section.ivar or section.variance or [],
@@ -156,8 +158,15 @@ def observed(config: Config, theory: Theory) -> Observed:
             "true for real maps, false for maps from alm2map."
         )
     experiment = load_experiment(config, splits.pixels, splits.frame, window)
-    descriptions = {str(file.path): file.description for file in splits.files}
-    return Observed(experiment, splits.values, splits.pixels, splits.frame, descriptions)
+    return Observed(experiment, splits.values, splits.pixels, splits.frame, _descriptions(splits))
+
+
+def _descriptions(splits: Splits) -> dict[str, str]:
+    """One for each split, even if a file holds several."""
+    names = [str(file.path) for file in splits.files]
+    if len(set(names)) < len(names):
+        names = [f"{name} (split {index})" for index, name in enumerate(names)]
+    return {name: file.description for name, file in zip(names, splits.files, strict=True)}
 
 
 def cleaned_splits(config: Config, data: Observed) -> Observed | None:
@@ -181,8 +190,7 @@ def cleaned_splits(config: Config, data: Observed) -> Observed | None:
     ):
         if own is not None and other is not None and own != other:
             raise InputError(f"{paths[0]} and the data must have the same {what}, not {own} and {other}.")
-    descriptions = {str(file.path): file.description for file in splits.files}
-    return Observed(experiment, splits.values, splits.pixels, splits.frame, descriptions)
+    return Observed(experiment, splits.values, splits.pixels, splits.frame, _descriptions(splits))
 
 
 def check_noise(config: Config, data: Data) -> None:
@@ -221,6 +229,5 @@ def naming_splits(config: Config) -> Iterator[None]:
             raise InputError(f"{paths[0]}: {error}") from None
         files = " and ".join(str(paths[index]) for index in error.splits)
         table = "[cleaned]" if of_twins else "[data]"
-        raise InputError(
-            f"{files}: {error.finding} {REMEDIES[error.cause].replace('[data]', table)}"
-        ) from None
+        remedy = REMEDIES.get(error.cause, error.remedy).replace("[data]", table)
+        raise InputError(f"{files}: {error.finding} {remedy}") from None

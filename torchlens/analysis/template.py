@@ -19,6 +19,7 @@ preset = {preset:<19} # any Experiment field may follow and override it
 #noise_t = 5.0               # of the co-add, in uK arcmin; noise_p is sqrt(2) times this by default
 #beam_fwhm = 1.4             # arcmin
 #beam = "beam.txt"           # or a list, one for each split
+#beam_column = "f150"        # if the file holds several curves; noise_curve_t_column and so on do the same
 #pixel_window = true         # maps need it: true for real maps, false for maps from alm2map
 #ivar = "ivar.fits"          # in uK^-2 per pixel; or a list, one for each split
 #mask = "mask.fits"
@@ -56,7 +57,7 @@ recipe = "fast"              # "paper" takes the five half steps of Legrand et a
 # For `torchlens run`. docs/bandpowers.md lists every key.
 [run]
 simulations = 100            # raise it later, and the run is extended
-#bins = [8, 100, 300, 600, 1000, 2000]
+#bins = [8, 100, 300, 600, 1000, 2000]  # or a file of edges, or of rows of low, high, centre
 #blind = "a secret phrase"
 #keep_kappa = true           # also write each simulation's kappa, for cross-correlations
 """

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,11 +20,19 @@ def to_kappa(lmax: int) -> NDArray:
     return (big_l * (big_l + 1) / 2) ** 2
 
 
-def bin_edges(given: Sequence[int] | None, lmax: int, shrink: int = 1) -> NDArray:
+def bin_edges(given: Sequence[int] | Path | None, lmax: int, shrink: int = 1) -> NDArray:
     """Edges in this sky's multipoles, from those on the real sky. A bin includes only its lower edge."""
     if given is None:
         edges = np.unique(np.clip(-(-np.array(EDGES) // shrink), 2, lmax + 1))
         return edges if len(edges) > 1 else np.array([2, lmax + 1])
+    if isinstance(given, Path):
+        from torchlens.bandpowers.files import read_edges
+
+        stored = [int(edge) for edge in np.ceil(read_edges(str(given)))]
+        try:
+            return bin_edges(stored, lmax, shrink)
+        except InputError as error:
+            raise InputError(f"{given}: {error}") from None
     if len(given) > MAX_BINS + 1 or (np.diff(given) <= 0).any() or given[0] < 2:
         raise InputError(f"`[run] bins` must be rising edges from 2 up, of at most {MAX_BINS} bins.")
     edges = np.maximum(-(-np.array(given) // shrink), 2)

@@ -8,6 +8,7 @@ from torchlens.errors import InputError, choose
 Columns = Sequence[int | str]
 
 SYNONYMS = {"T": "I", "TEMP": "I", "TEMPERATURE": "I", "INTENSITY": "I", "SIGNAL": "I"}
+SYNONYMS |= {"GRAD": "E", "GRADIENT": "E", "CURL": "B"}
 DIAGONAL = {"II": "I", "TT": "I", "QQ": "Q", "UU": "U"}
 FILLER = re.compile("STOKES|POLARI[SZ]ATION|POL|MAP|ALM")
 WEIGHT = re.compile("COV|VAR|WEI|WGT")
@@ -16,10 +17,13 @@ UNNAMED = re.compile(r"(COL|COLUMN|FIELD|UNKNOWN|XTENSION|F|MAP|ALM)?[\s_]*\d*",
 
 
 def find_column(names: Sequence[str], column: int | str) -> int:
-    """The index of a column given by name or by index."""
+    """The index of a column given by index or by name. A name "HDU/COLUMN" may leave out its HDU."""
     if isinstance(column, str):
         if not any(names):
             raise InputError(f"No column has a name. In place of {column!r} give an index, counted from 0.")
+        short = [name.rpartition("/")[2].lower() for name in names]
+        if short.count(column.lower()) == 1:
+            return short.index(column.lower())
         return names.index(choose("column", column, filter(None, names)))
     if not 0 <= column < len(names):
         raise InputError(f"There is no column {column}: the file has {len(names)}, counted from 0.")
@@ -29,8 +33,10 @@ def find_column(names: Sequence[str], column: int | str) -> int:
 def components(names: Sequence[str], letters: str, weights: bool = False) -> dict[str, int]:
     """Where each of `letters`, "IQU" or "TEB", lies. Those that are absent or ambiguous are left out."""
     if all(UNNAMED.fullmatch(name) for name in names):
-        # Six weights would be a covariance, whose order differs between codes.
-        order = "" if weights and len(names) > 3 else letters[1:] if len(names) == 2 else letters
+        # Six weights would be a covariance, whose order differs between codes. Only maps have extras.
+        if len(names) > 3 and (weights or letters == "TEB"):
+            return {}
+        order = letters[1:] if len(names) == 2 else letters
         return dict(zip(order, range(len(names)), strict=False))
     found = {}
     for letter in letters:
@@ -42,7 +48,7 @@ def components(names: Sequence[str], letters: str, weights: bool = False) -> dic
 
 def _rank(name: str, letter: str, weights: bool) -> int:
     """How well a name says that it holds this component; 0 if it does not."""
-    words = re.findall("[A-Z]+|[0-9]+", FILLER.sub(" ", name.upper()))
+    words = re.findall("[A-Z]+|[0-9]+", FILLER.sub(" ", name.upper().rpartition("/")[2]))
     is_weight = bool(WEIGHT.search(name.upper())) or any(word in DIAGONAL for word in words)
     if letter not in [(SYNONYMS | DIAGONAL).get(word, word) for word in words] or NO_SKY.search(name.upper()):
         return 0

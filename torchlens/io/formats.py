@@ -1,10 +1,10 @@
 """HEALPix tables, CAR images, alm tables and .npy arrays, each seen as a list of named planes."""
 
 import math
-import warnings
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ import torch
 from numpy.typing import NDArray
 
 from torchlens.errors import InputError, choose
+from torchlens.io.columns import components
 from torchlens.io.conventions import settle
-from torchlens.io.files import PathLike, reading, release
+from torchlens.io.files import PathLike, open_fits, reading, release
 from torchlens.sphere.alm import lmax_of, n_alm, resize
 from torchlens.sphere.pixels import Car, Healpix, Pixels, pixels_of
 
@@ -28,18 +29,29 @@ class Contents(ABC):
     """An open file. `pixels` is None for alm, which have `lmax` instead."""
 
     header: dict[str, Any]
+    planes: Any  # as the file stores them
     names: list[str]
     units: list[str | None]
     double: list[bool]
     pixels: Pixels | None = None
     lmax = 0
     note = ""
+    headers: Sequence[dict[str, Any]] = ()  # of each plane, if they are from several HDUs
+
+    def narrow(self, planes: Sequence[int]) -> None:
+        """Make `header` and `lmax` those of the planes in use."""
+        if self.headers:
+            self.header = self.headers[planes[-1]]
+
+    def has_layout_of(self, other: Any) -> bool:
+        """Whether the stored planes of both can be read alike."""
+        return type(other) is type(self) and other.pixels == self.pixels
 
     @abstractmethod
     def read(self, planes: Sequence[int], out: NDArray) -> None:
         """Fill `out[i]` with a plane: maps in RING order with NaN for bad pixels, alm cut to its size."""
 
-    def _cleaned(self, raw: NDArray) -> NDArray:
+    def cleaned(self, raw: NDArray) -> NDArray:
         values = raw.astype(np.result_type(raw.dtype, np.float32), order="C")
         bad = ~(np.abs(values) < UNSEEN_ABOVE)
         sentinel = self.header.get("BAD_DATA")
@@ -50,7 +62,7 @@ class Contents(ABC):
 
     def _copy(self, plane: NDArray, out: NDArray) -> None:
         for rows in chunks(plane):
-            out[rows] = self._cleaned(plane[rows])
+            out[rows] = self.cleaned(plane[rows])
 
 
 def chunks(array: NDArray) -> Iterator[slice]:
@@ -84,17 +96,17 @@ class HealpixTable(Contents):
             )
         self.nested, self.note = order == "nested", order.upper()
         first = int(str(header.get("INDXSCHM")).upper() == "EXPLICIT" or names[0].upper() == "PIXEL")
-        self.columns = [hdu.data.field(index) for index in range(first, len(names))]
+        self.planes = [hdu.data.field(index) for index in range(first, len(names))]
         self.index = hdu.data.field(0) if first else None
         release(hdu)
         self.names, self.units = (
             names[first:],
             [unit or header.get("BUNIT") for unit in hdu.columns.units[first:]],
         )
-        self.double = [_is_double(column) for column in self.columns]
+        self.double = [_is_double(column) for column in self.planes]
         if self.index is not None and "NSIDE" not in header:
             raise InputError("A partial-sky map needs NSIDE in its header.")
-        size = self.columns[0].size
+        size = self.planes[0].size
         self.pixels = Healpix(int(header.get("NSIDE", max(1, math.isqrt(size // 12)))))
         if self.index is not None:
             self.note += f", {size / self.pixels.shape[0]:.1%} of the sky listed"
@@ -103,22 +115,29 @@ class HealpixTable(Contents):
         if self.nested:
             _check_nested(self.pixels)
 
+    def has_layout_of(self, other: Any) -> bool:
+        return (
+            super().has_layout_of(other)
+            and (other.nested, other.planes[0].shape) == (self.nested, self.planes[0].shape)
+            and np.array_equal(other.index, self.index)  # type: ignore[arg-type]
+        )
+
     def read(self, planes: Sequence[int], out: NDArray) -> None:
         from healpy import nest2ring
 
-        columns = [self.columns[plane] for plane in planes]
+        columns = [self.planes[plane] for plane in planes]
         if self.index is not None:
             self._check_index(self.index)
             out[...] = np.nan
         width = math.prod(columns[0].shape[1:])
         for rows in chunks(columns[0]):
-            where: Any = slice(rows.start * width, min(rows.stop * width, columns[0].size))
+            where: Any = slice(rows.start * width, min(rows.stop, len(columns[0])) * width)
             if self.index is not None:
                 where = self.index[rows].ravel().astype(np.int64)
             if self.nested:
                 where = nest2ring(self.pixels.nside, np.r_[where])
             for column, plane in zip(columns, out, strict=True):
-                plane[where] = self._cleaned(column[rows]).ravel()
+                plane[where] = self.cleaned(column[rows]).ravel()
 
     def _check_index(self, index: NDArray) -> None:
         listed = np.zeros(self.pixels.shape, bool)
@@ -168,12 +187,16 @@ class AlmTables(Contents):
         self.header, self.tables = header, [[hdu.data.field(i) for i in range(3)] for hdu in hdus]
         for hdu in hdus:
             release(hdu)
-        # The HEALPix tools give every HDU the same name, or none of a component.
-        self.names = [hdu.name if len(hdu.name) < 6 or len(hdus) == 1 else "" for hdu in hdus]
+        self.names = [hdu.name for hdu in hdus]
+        if len(hdus) > 1 and len(set(self.names)) == 1:  # the HEALPix tools may give every HDU one name
+            self.names = [""] * len(hdus)
         self.units = [hdu.columns[1].unit or hdu.header.get("BUNIT") for hdu in hdus]
         self.double = [_is_double(real) for _, real, _ in self.tables]
-        self.lmax = min(math.isqrt(int(index.max()) - 1) for index, _, _ in self.tables)
-        if any(index.size < n_alm(self.lmax) - 3 for index, _, _ in self.tables):
+
+    def narrow(self, planes: Sequence[int]) -> None:
+        indices = [self.tables[plane][0] for plane in planes]
+        self.lmax = min(math.isqrt(int(index.max()) - 1) for index in indices)
+        if any(index.size < n_alm(self.lmax) - 3 for index in indices):
             self.note = "unlisted m taken as zero"
 
     def read(self, planes: Sequence[int], out: NDArray) -> None:
@@ -230,18 +253,11 @@ def opened(path: PathLike, ordering: str | None = None, strict: bool = True) -> 
 
     Unless `strict`, `ordering` may be meant for other files, and yields to this one's header.
     """
-    from astropy.io import fits
-    from astropy.utils.exceptions import AstropyWarning
-
-    faults = (ValueError, TypeError, LookupError, fits.VerifyError, AstropyWarning)
-    with reading(path, *faults) as file, warnings.catch_warnings():
-        # astropy only warns of a file cut short, and would go on without its last HDUs.
-        warnings.simplefilter("ignore", AstropyWarning)
-        warnings.filterwarnings("error", "File may have been truncated|Error validating header")
+    with reading(path, ValueError, TypeError, LookupError) as file:
         if file.suffix.lower() == ".npy":
             yield Array(file, ordering)
             return
-        with fits.open(file, decompress_in_memory=True) as hdus:
+        with open_fits(file) as hdus:
             yield _contents(hdus, ordering, strict)
 
 
@@ -251,15 +267,56 @@ def _contents(hdus: Any, ordering: str | None, strict: bool) -> Contents:
     def is_alm(hdu: Any) -> bool:
         return not hdu.is_image and [name.upper()[:4] for name in hdu.columns.names[1:3]] == ["REAL", "IMAG"]
 
-    for hdu in hdus:
-        if not isinstance(hdu, fits.BinTableHDU | fits.TableHDU) and len(hdu.shape) < 2:
-            continue
+    def header_of(hdu: Any) -> dict[str, Any]:
         for card in chain(hdus[0].header.cards, hdu.header.cards):
             card.verify("silentfix+ignore")  # an unquoted string, say
-        header = dict(hdus[0].header) | dict(hdu.header)
+        return dict(hdus[0].header) | dict(hdu.header)
+
+    def maps_of(hdu: Any) -> Contents:
+        header = header_of(hdu)
         if hdu.is_image:
             return CarImage(hdu, header)
-        if is_alm(hdu):
-            return AlmTables([other for other in hdus if is_alm(other)], header)
         return HealpixTable(hdu, header, ordering if strict or not header.get("ORDERING") else None)
-    raise InputError("There is no HEALPix table, CAR image or alm table in this file.")
+
+    filled = [hdu for hdu in hdus if isinstance(hdu, fits.BinTableHDU | fits.TableHDU) or len(hdu.shape) > 1]
+    if not filled:
+        raise InputError("There is no HEALPix table, CAR image or alm table in this file.")
+    if is_alm(filled[0]):
+        return AlmTables([hdu for hdu in filled if is_alm(hdu)], header_of(filled[0]))
+    first = maps_of(filled[0])
+    parts = [(filled[0], first)]
+    for hdu in filled[1:]:
+        with suppress(ValueError):  # it is no map, but a beam or a catalogue
+            if first.has_layout_of(other := maps_of(hdu)):
+                parts.append((hdu, other))
+    if len(parts) > 1:
+        labels = [hdu.name or str(hdus.index(hdu)) for hdu, _ in parts]
+        if len(set(labels)) < len(labels):
+            labels = [str(hdus.index(hdu)) for hdu, _ in parts]
+        _join(first, labels, parts)
+    return first
+
+
+def _join(first: Contents, labels: list[str], parts: list[tuple[Any, Contents]]) -> None:
+    """Give the first HDU's contents the planes of all, named "HDU/COLUMN"."""
+    names = [
+        f"{label}/{name}"
+        for label, (hdu, part) in zip(labels, parts, strict=True)
+        for name in _plane_names(hdu, part.names)
+    ]
+    first.headers = [part.header for _, part in parts for _ in part.names]
+    first.planes = [plane for _, part in parts for plane in part.planes]
+    first.units = [unit for _, part in parts for unit in part.units]
+    first.double = [double for _, part in parts for double in part.double]
+    first.names = names
+
+
+def _plane_names(hdu: Any, names: list[str]) -> list[str]:
+    """Planes without a name take their HDU's component, or those that they would be in a file alone."""
+    if names == [""]:
+        if stated := hdu.header.get("WTYPE") or hdu.header.get("POLTYPE"):
+            return [str(stated)]
+        if re.fullmatch("[TIQU]{2}", hdu.name) or components([hdu.name, "other"], "IQU"):
+            return [hdu.name]
+    letters = {index: letter for letter, index in components(names, "IQU").items()}
+    return [name or letters.get(index, str(index)) for index, name in enumerate(names)]

@@ -1,5 +1,6 @@
 """The splits of the data, cleaned once on load: uK, RING, COSMO, and NaN in bad pixels."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
@@ -12,15 +13,17 @@ from numpy.typing import NDArray
 
 from torchlens.errors import InputError, choose
 from torchlens.io import conventions
-from torchlens.io.columns import Columns, letters_of, select
+from torchlens.io.columns import Columns, find_column, letters_of, listing, select
 from torchlens.io.files import PathLike
 from torchlens.io.formats import Contents, chunks, has_stokes, opened
+from torchlens.io.unweighting import remove_weights
 from torchlens.sphere.alm import lmax_of, n_alm
 from torchlens.sphere.memory import require_memory
 from torchlens.sphere.pixels import Car, Pixels
 
 # Rounding makes a few pixels exactly zero. More than this share were masked, or never observed.
 CHANCE_ZEROS = 1e-3
+POTENTIAL = re.compile(r"(ALM_?)?(PHI|P|PLM|POTENTIAL)(_?A?LM)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +67,7 @@ def read_splits(
     polarization: str | None = None,
     frame: str | None = None,
     ordering: str | None = None,
-    columns: Columns | None = None,
+    columns: Columns | Sequence[Columns] | None = None,
     lmax: int | None = None,
     precision: str | None = None,
 ) -> Splits:
@@ -72,16 +75,19 @@ def read_splits(
 
     `units`, `polarization`, `frame` and `ordering` state what a header does not. Alm are cut to `lmax`,
     and refused if they end below it. Values are single unless a file is double or `precision` says.
+    `columns` chooses the columns, planes or HDUs: one list for all files, or a list for each.
     """
     if not paths:
         raise InputError("`[data] splits` lists no file.")
     values: NDArray = np.empty(0)
     files: list[Split] = []
-    for number, path in enumerate(paths):
+    for number, (path, chosen) in enumerate(zip(paths, _for_each(columns, len(paths)), strict=True)):
         with opened(path, ordering) as contents:
             letters = "TEB" if contents.pixels is None else "IQU"
             wanted = letters_of(fields, letters)
-            planes = select(contents.names, letters, wanted, columns, "`[data] columns`")
+            planes = select(contents.names, letters, wanted, chosen, "`[data] columns`")
+            contents.narrow(planes)
+            remove_weights(contents, planes)
             split, factors = _understand(Path(path), contents, planes, wanted, units, polarization, frame)
             shape, dtype = (
                 (len(paths), len(planes), *_shape(contents, lmax)),
@@ -118,20 +124,42 @@ def read_splits(
     return Splits(values, pixels, frame, window, files[0].shrink, tuple(files))
 
 
-def read_potential(path: PathLike, lmax: int) -> NDArray:
-    """The one alm of a lensing potential, cut to `lmax`."""
+def read_potential(
+    path: PathLike, lmax: int, column: int | str | None = None, *, option: str = "`column`"
+) -> NDArray:
+    """The alm of a lensing potential, cut to `lmax`. Among several alm it is PHI, or else `column` says."""
     with opened(path) as contents:
-        if contents.pixels is not None or len(contents.names) != 1:
+        if contents.pixels is not None:
             raise InputError("Expected the alm of one potential, as healpy.write_alm saves it.")
-        if contents.header.get("QUANTITY") == "kappa" or contents.names[0].upper() == "KAPPA":
+        plane = _potential(contents.names, option) if column is None else find_column(contents.names, column)
+        contents.narrow([plane])
+        if contents.header.get("QUANTITY") == "kappa" or "KAPPA" in contents.names[plane].upper():
             raise InputError("It holds a convergence. Divide it by L (L + 1) / 2 to make the potential.")
         if contents.lmax < lmax:
             raise InputError(
                 f"The alm end at L = {contents.lmax}, below {lmax}. Lower `[reconstruction] lmax_phi`."
             )
         alm = np.zeros((1, n_alm(lmax)), complex)
-        _fill(contents, [0], [1.0], alm)
+        _fill(contents, [plane], [1.0], alm)
     return alm[0]
+
+
+def _potential(names: list[str], option: str) -> int:
+    named = [index for index, name in enumerate(names) if len(names) == 1 or POTENTIAL.fullmatch(name)]
+    if len(named) != 1:
+        raise InputError(
+            f"Cannot tell which alm is the potential; there are: {listing(names)}. "
+            f"Choose one with {option}, by name or counted from 0."
+        )
+    return named[0]
+
+
+def _for_each(columns: Any, count: int) -> Sequence[Columns | None]:
+    if columns is None or all(np.ndim(column) == 0 for column in columns):
+        return [columns] * count
+    if len(columns) != count:
+        raise InputError(f"`[data] columns` has {len(columns)} lists, but there are {count} splits.")
+    return columns
 
 
 def _shape(contents: Contents, lmax: int | None) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
-"""Text tables of functions of l, and the beams and noise curves among them."""
+"""The one reader of text tables. NumPy parses the rows; this finds where they begin and what names them."""
 
+import gzip
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,149 +9,117 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchlens.errors import InputError
-from torchlens.io.columns import find_column, listing
-from torchlens.io.files import PathLike, reading
 
 L_NAMES = ("l", "ell", "ells", "el", "multipole", "multipoles")
-LARGEST_L = 1_000_000
-NOISE_NAMES = {
-    field: re.compile(rf"(^|[\W_])(n_?l?)?({letters})($|[\W_])", re.IGNORECASE)
-    for field, letters in (("T", "tt?|temp|temperature"), ("P", "ee?|pp?|pol|polari[sz]ation"))
-}
-STARTS_WITH_NUMBER = re.compile(r"""[\s,;|"']*[-+]?\.?\d""")
+# A spreadsheet's #N/A or #DIV/0! is a missing value. As a comment, it would take its row with it.
+MISSING = r"N/A|DIV/0!|VALUE!|REF!|NUM!|NAME\?|NULL!"
+COMMENT = re.compile(rf"#(?!{MISSING}).*")
+VALUE = re.compile(rf"[-+]?(\.?\d[\d.]*([ed][-+]?\d+)?|nan|inf|n/?a|#({MISSING}))", re.IGNORECASE)
+# What surrounds the names in "# columns: [ell] [TT]", "# 1:l 2:TT" and "l TT (uK^2)".
+LABEL = re.compile(r"^[#%!\s]*([A-Za-z ]+:\s)?|\b\d+:")
+UNIT = re.compile(r"\s+(\[.*?\]|\(.*?\))")
 
 
 @dataclass(frozen=True)
 class Table:
-    """Rows in order of l. `names` are empty strings if there is no header."""
-
-    columns: NDArray[np.float64]
-    names: list[str]
-    l_column: int
-
-    @property
-    def ell(self) -> NDArray[np.float64]:
-        return self.columns[self.l_column]
+    rows: NDArray[np.float64]
+    names: list[str]  # empty strings if no heading names the columns
+    headings: list[list[str]]  # the cells of each line above the rows
 
 
 def read_table(path: Path) -> Table:
-    """Numbers under any title or comments, one of which may name the columns."""
-    headings: list[list[str]] = []
-    rows: list[list[float]] = []
-    with path.open(encoding="utf-8-sig", errors="replace") as lines:
-        for number, line in enumerate(lines, 1):
-            if "\0" in line:
-                raise InputError("This is not a UTF-8 text table. Save it as one.")
-            content = re.split("[#%!]|//", line)[0]
-            if not rows and not STARTS_WITH_NUMBER.match(content):
-                headings.append(_cells(line.strip().lstrip("#%!/")))
-            elif cells := _cells(content):
-                rows.append(_numbers(cells, number))
-                if len(cells) != len(rows[0]):
-                    raise InputError(f"Line {number} has {len(cells)} columns, but the first {len(rows[0])}.")
-    if len(rows) < 2 or len(rows[0]) < 2:
-        raise InputError("Expected a row for each multipole, with l in the first column and values after it.")
-    columns = np.array(rows).T
-    names, l_column = [""] * len(columns), 0
-    for heading in headings:
-        found = [i for i, name in enumerate(heading) if name.lower() in L_NAMES]
-        if len(heading) == len(columns) and found:
-            names, l_column = heading, found[0]
-    table = Table(columns[:, np.argsort(columns[l_column])], names, l_column)
-    steps = np.diff(table.ell)
-    if not (table.ell[0] >= 0 and table.ell[-1] <= LARGEST_L and np.median(steps) >= 0.5):
-        raise InputError(f"The first column must hold the multipoles l, from 0 to at most {LARGEST_L}.")
-    if not steps.all():
-        raise InputError(f"l = {table.ell[steps.argmin()]:g} has two rows.")
-    return table
+    """Rows of numbers under any titles and comments, one of which may name the columns."""
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+        lines = [line.rstrip() for line in file]
+    if any("\0" in line for line in lines):
+        raise InputError("It has NUL bytes, so it is not UTF-8 text. Save it as that.")
+    contents = [COMMENT.sub("", line).rstrip(" \t,;") for line in lines]
+    first = next((index for index, content in enumerate(contents) if _is_row(content)), None)
+    if first is None:
+        raise InputError("It holds no rows of numbers.")
+    rows = _parsed({number: text for number, text in enumerate(contents[first:], first + 1) if text})
+    headings = [_heading(line) for line in lines[:first]]
+    width = rows.shape[1]
+    # A comment may have as many words as there are columns, so it names them only if l is among them.
+    plain = [cells for cells, content in zip(headings, contents, strict=False) if content]
+    candidates = [*plain, *(cells for cells in headings if l_column(cells) is not None)]
+    names = next((cells for cells in reversed(candidates) if len(cells) == width), [""] * width)
+    for cells in [] if any(names) else plain:
+        # Between blanks, one name may have several words.
+        if l_column(cells) is not None and (len(cells) < width or _separator(contents[first])):
+            raise InputError(f"The header names {', '.join(cells)}, but the rows have {width} columns.")
+    if any(names) and not names[0]:  # the row numbers that pandas and R write
+        return Table(rows[:, 1:], names[1:], headings)
+    return Table(rows, names, headings)
 
 
-def _cells(line: str) -> list[str]:
-    """One separator to a line, so that a decimal comma is refused instead of making another column."""
-    separator = next((mark for mark in ";|," if mark in line), None)
-    cells = [cell.strip().strip("\"'") for cell in line.split(separator)]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
+def l_column(names: list[str]) -> int | None:
+    return next((index for index, name in enumerate(names) if name.lower() in L_NAMES), None)
 
 
-def _numbers(cells: list[str], line: int) -> list[float]:
-    numbers = []
-    for cell in cells:
-        try:
-            numbers.append(float(cell.lower().replace("d", "e")))  # Fortran's exponent
-        except ValueError:
-            raise InputError(
-                f"Line {line} has {cell[:40]!r} for a number. Write numbers as in 1234.5 or 1.2e3, "
-                "and begin comments with #."
-            ) from None
-    return numbers
+def _is_row(content: str) -> bool:
+    """Also true of a damaged row, which must be refused and not pass for a title."""
+    words = re.findall(r"""[^\s,;"']+""", content)
+    values = [bool(VALUE.fullmatch(word)) for word in words]
+    return bool(words) and l_column(words) is None and (values[0] or 2 * sum(values) >= len(words))
 
 
-def _only_curve(table: Table) -> int:
-    """The column after l, if l comes first or follows only an unnamed row number; or the only other one."""
-    before = table.names[: table.l_column]
-    if len(table.names) == 2:
-        return 1 - table.l_column
-    if any(before) or len(before) + 1 == len(table.names):
-        raise InputError(
-            f"Cannot tell which of {listing(table.names)} is the curve. Put l first and the curve second."
-        )
-    return table.l_column + 1
+def _separator(line: str) -> str | None:
+    """None stands for white space. With semicolons, a decimal comma is refused instead of making a column."""
+    return next((mark for mark in ";," if mark in line), None)
 
 
-def read_curve(
-    path: PathLike, column: int | str | None = None, *, lmin: int | None = None, lmax: int | None = None
-) -> NDArray[np.float64]:
-    """A beam or noise curve from l = 0 to the file's last l, as it stands: nothing is normalised.
-
-    `column` is a name or an index from 0, by default the one after l. Missing l are interpolated, and
-    those below the first row take its value. A file that does not cover `lmin` to `lmax` is refused.
-    """
-    with reading(path) as file:
-        table = read_table(file)
-        index = _only_curve(table) if column is None else find_column(table.names, column)
-        if index == table.l_column:
-            raise InputError(f"Column {column} holds l. Columns are counted from 0.")
-        return _at_every_l(table, index, lmin, lmax)
+def _cells(line: str, separator: str | None) -> list[str]:
+    return [str(cell).strip() for cell in _load([line], separator, str)[0]]
 
 
-def read_noise_curve(
-    path: PathLike, field: str, lmin: int | None = None, lmax: int | None = None
-) -> NDArray[np.float64]:
-    """As `read_curve`, for the `field` "T" or "P" of a table that may hold the noise of both."""
-    with reading(path) as file:
-        table = read_table(file)
-        named = {
-            key: [i for i, name in enumerate(table.names) if pattern.search(name)]
-            for key, pattern in NOISE_NAMES.items()
-        }
-        if len(named[field]) == 1:
-            return _at_every_l(table, named[field][0], lmin, lmax)
-        # Where a table has several curves, temperature's comes first by custom.
-        if any(named.values()) or (field == "P" and len(table.names) > 2):
-            raise InputError(
-                f"Cannot tell which column is the noise of {field}; there are: {listing(table.names)}. "
-                "Name them in a header, as in '# l TT EE BB', or keep only l and that curve."
-            )
-        return _at_every_l(table, _only_curve(table), lmin, lmax)
+def _load(lines: list[str], separator: str | None, dtype: type = float) -> NDArray:
+    return np.loadtxt(lines, dtype, comments=None, delimiter=separator, quotechar='"', ndmin=2)
 
 
-def _at_every_l(table: Table, index: int, lmin: int | None, lmax: int | None) -> NDArray[np.float64]:
-    from scipy.interpolate import PchipInterpolator
+def _heading(line: str) -> list[str]:
+    text = LABEL.sub("", line).rstrip(" \t,;")
+    if text.startswith("["):
+        return re.findall(r"\[(.*?)\]", text)
+    text = UNIT.sub("", text)
+    return [cell.strip('"') for cell in _cells(text, _separator(text))] if text.strip() else []
 
-    # Dividing by l or by a vanishing beam leaves NaN or inf at the ends.
-    finite = np.flatnonzero(np.isfinite(table.columns[index]))
-    if finite.size < 2 or np.diff(finite).max() > 1:
-        raise InputError("The curve has NaN or infinite values.")
-    ell, values = table.ell[finite], table.columns[index, finite]
-    if lmax is not None and ell[-1] < lmax:
-        raise InputError(f"The curve ends at l = {ell[-1]:g}. Extend it to {lmax}, or lower `lmax`.")
-    if lmin is not None and ell[0] > max(lmin, 2):
-        raise InputError(f"The curve starts at l = {ell[0]:g}. Extend it to {lmin}, or raise `lmin`.")
-    wanted = np.maximum(np.arange(int(ell[-1]) + 1), ell[0])
-    if np.isin(wanted, ell).all():
-        return np.interp(wanted, ell, values)
-    if values.min() > 0:  # beams and noise span decades
-        return np.exp(PchipInterpolator(ell, np.log(values))(wanted))
-    return PchipInterpolator(ell, values)(wanted)
+
+def _parsed(lines: dict[int, str]) -> NDArray[np.float64]:
+    """The rows, from their text by line number."""
+    separator = _separator(next(iter(lines.values())))
+    try:
+        return _load(list(lines.values()), separator)
+    except ValueError:
+        _explain(lines, separator)
+        raise
+
+
+def _explain(lines: dict[int, str], separator: str | None) -> None:
+    """NumPy's own message counts rows and not lines, and advises on its arguments."""
+    first = min(lines)
+    width = len(_cells(lines[first], separator))
+    for number, line in lines.items():
+        cells = _cells(line, separator)
+        for cell in cells:
+            if number == first and not cells[0]:
+                raise InputError(
+                    f"Line {number} begins with an empty cell. If the first column is an index, save the "
+                    "table without one."
+                )
+            if not _is_number(cell):
+                raise InputError(
+                    f"Line {number} has {cell[:40]!r} for a number. Write numbers as in 1234.5 or 1.2e3, "
+                    "and begin comments with #."
+                )
+        if len(cells) != width:
+            raise InputError(f"Line {number} has {len(cells)} columns, but line {first} has {width}.")
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        float(cell)
+    except ValueError:
+        return False
+    return cell.isascii() and "_" not in cell

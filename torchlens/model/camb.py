@@ -50,24 +50,31 @@ def run_camb(params: Any) -> dict[str, Any]:
 def read_camb(path: str | os.PathLike, lensed: str | os.PathLike | None, form: str | None) -> dict[str, Any]:
     """The unlensed spectra and potential of one file, with the lensed spectra of another or computed."""
     from torchlens.io import read_spectra
+    from torchlens.io.files import reading
 
     found = read_spectra(path, form)
     if found.unlensed is None or found.phi is None:
         fault = "lensed spectra" if found.unlensed is None else "no lensing potential"
         raise InputError(
-            f"{path}: It holds {fault}. Give CAMB's lenspotentialCls or scalCls file, and any lensedCls "
-            "file as `lensed`."
+            f"{path}: It holds {fault}. Give CAMB's lenspotentialCls or scalCls file, or CLASS's "
+            "cl.dat, and any file of lensed spectra as `lensed`."
         )
-    spectra = _lens(found.unlensed, found.phi) if lensed is None else read_spectra(lensed).lensed
+    if lensed is None:
+        with reading(path):
+            spectra: dict[str, NDArray] | None = _lens(found.unlensed, found.phi)
+    else:
+        spectra = read_spectra(lensed, "class" if str(form).lower() == "class" else None).lensed
     if spectra is None:
         raise InputError(f"{lensed}: It holds unlensed spectra. Give CAMB's lensedCls file, or none.")
-    return {"unlensed": found.unlensed, "lensed": spectra, "phi": found.phi}
+    notes = dict.fromkeys(("unlensed", "phi"), f"They are from {path}.")
+    notes["lensed"] = f"They are from {lensed}." if lensed else f"They were computed from {path}."
+    return {"unlensed": found.unlensed, "lensed": spectra, "phi": found.phi, "notes": notes}
 
 
 def _lens(unlensed: Mapping[str, NDArray], phi: NDArray) -> dict[str, NDArray]:
     from camb.correlations import lensed_cls
 
-    last = min(unlensed["tt"].size, phi.size) - 1
+    last = min(int(np.cumprod(np.isfinite(cl)).sum()) for cl in (*unlensed.values(), phi)) - 1
     if last < 2000:  # the template cannot stand in for the acoustic peaks
         raise InputError(
             f"The spectra end at l = {last}, and lensing them needs l = 2000 or a lensedCls file."

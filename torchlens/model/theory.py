@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ PLANCK_2018 = {
     "ns": 0.9649,
 }
 BUNDLED = Path(__file__).parent / "data" / "planck2018.npz"
+# Above this l, a Boltzmann code's errors can make a small spectrum negative. Below it, a flaw is a mistake.
+TAIL = 2000
 Spectra = Mapping[str, NDArray]
 
 
@@ -33,6 +35,7 @@ class Theory:
 
     `gradient` holds the lensed gradient spectra, such as C^{T grad T}, if they are known.
     `shrink` is the k of the small sky. Multipoles below 2 are taken as zero.
+    An unphysical tail is set to zero, and `notes` keep the cause for `require` to give if it is needed.
     """
 
     unlensed: Spectra
@@ -40,12 +43,20 @@ class Theory:
     phi: NDArray
     gradient: Spectra | None = None
     shrink: int = 1
+    notes: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name in KINDS:
-            if name != "gradient" or self.gradient is not None:
-                object.__setattr__(self, name, _checked_set(name, getattr(self, name)))
-        object.__setattr__(self, "phi", _checked("phi", self.phi))
+        notes = dict(self.notes)
+        for kind in (*KINDS, "phi"):
+            if kind == "gradient" and self.gradient is None:
+                continue
+            curves = {"phi": _array("phi", self.phi)} if kind == "phi" else _set(kind, getattr(self, kind))
+            if flaws := _cut_flaws(kind, curves, TAIL // self.shrink):
+                notes[kind] = " ".join([*flaws, notes.get(kind, "")]).strip()
+            for cl in curves.values():
+                cl.flags.writeable = False
+            object.__setattr__(self, kind, curves["phi"] if kind == "phi" else curves)
+        object.__setattr__(self, "notes", notes)
 
     @classmethod
     def planck2018(cls) -> "Theory":
@@ -63,10 +74,10 @@ class Theory:
     def from_file(
         cls, path: str | os.PathLike, *, lensed: str | os.PathLike | None = None, form: str | None = None
     ) -> "Theory":
-        """Read CAMB's lenspotentialCls or scalCls file. `form` names it if its contents are ambiguous.
+        """Read CAMB's lenspotentialCls or scalCls file, or CLASS's cl.dat.
 
-        Without a `lensed` (lensedCls) file CAMB lenses the spectra, which then end 500 multipoles or more
-        below the file's last.
+        `form` names it if its contents are ambiguous. Without a `lensed` file CAMB lenses the spectra,
+        which then end 500 multipoles or more below the file's last.
         """
         return cls(**read_camb(path, lensed, form))
 
@@ -82,22 +93,24 @@ class Theory:
 
         gradient = None if self.gradient is None else small(self.gradient)
         phi = float(k) ** 6 * self.phi[::k]
-        return Theory(small(self.unlensed), small(self.lensed), phi, gradient, self.shrink * k)
+        return Theory(small(self.unlensed), small(self.lensed), phi, gradient, self.shrink * k, self.notes)
 
     def lmax(self, kind: str) -> int:
         """The last multipole of the `unlensed`, `lensed`, `gradient` or `phi` spectra."""
         return (self.phi if kind == "phi" else getattr(self, kind)["tt"]).size - 1
 
-    def require(self, kind: str, lmax: int, purpose: str) -> None:
-        """Refuse spectra that stop short, or that were padded with zeros."""
+    def require(self, kind: str, lmax: int, purpose: str, components: str = "teb") -> None:
+        """Refuse spectra of these components that stop short, or that were padded with zeros."""
         if getattr(self, kind) is None:
             raise InputError(f"{purpose} needs {kind} spectra, and this theory has none.")
-        curves = [self.phi] if kind == "phi" else [getattr(self, kind)[pair] for pair in ("tt", "ee")]
+        pairs = [pair for pair in ("tt", "ee") if pair[0] in components]
+        curves = [self.phi] if kind == "phi" else [getattr(self, kind)[pair] for pair in pairs]
         last = min((int(np.flatnonzero(cl)[-1]) for cl in curves if cl.any()), default=self.lmax(kind))
         if last < lmax:
-            raise InputError(
+            fault = (
                 f"The {kind} spectra are too short: they end at l = {last}, and {purpose} needs l = {lmax}."
             )
+            raise InputError(f"{fault} {self.notes.get(kind, '')}".strip())
 
     def matrix(self, kind: str, components: str, lmax: int) -> NDArray:
         """The covariance of the components (of `teb`) at each l: shape `(lmax + 1, c, c)`."""
@@ -119,30 +132,43 @@ def shrink_factor(k: int) -> int:
     return int(k)
 
 
-def _checked(name: str, values: ArrayLike, signed: bool = False) -> NDArray:
+def _array(name: str, values: ArrayLike) -> NDArray:
     cl = np.array(values, dtype=float)
     if cl.ndim != 1 or cl.size < 3:
         raise InputError(f"The spectrum {name} must be one array of C_l from l = 0, not of shape {cl.shape}.")
     cl[:2] = 0
-    bad = ~np.isfinite(cl) if signed else ~(np.isfinite(cl) & (cl >= 0))
-    if bad.any():
-        raise InputError(f"The spectrum {name} is {cl[bad][0]} at l = {np.flatnonzero(bad)[0]}.")
-    cl.flags.writeable = False
     return cl
 
 
-def _checked_set(name: str, spectra: Spectra) -> Spectra:
+def _set(kind: str, spectra: Spectra) -> dict[str, NDArray]:
     if not isinstance(spectra, Mapping) or any(pair not in spectra for pair in PAIRS):
-        raise InputError(f"The {name} spectra must be a dict with the keys {', '.join(PAIRS)}.")
-    covariance = name != "gradient"
-    curves = {
-        pair: _checked(f"{name} {pair}", spectra[pair], pair == "te" or not covariance) for pair in PAIRS
-    }
+        raise InputError(f"The {kind} spectra must be a dict with the keys {', '.join(PAIRS)}.")
+    curves = {pair: _array(f"{kind} {pair}", spectra[pair]) for pair in PAIRS}
     size = min(cl.size for cl in curves.values())
-    curves = {pair: cl[:size] for pair, cl in curves.items()}
-    excess = curves["te"] ** 2 > 1.001 * curves["tt"] * curves["ee"]
-    if covariance and excess.any():
-        raise InputError(
-            f"The {name} TE exceeds sqrt(TT EE) at l = {np.flatnonzero(excess)[0]}. Are the spectra in order?"
-        )
-    return curves
+    return {pair: cl[:size] for pair, cl in curves.items()}
+
+
+def _cut_flaws(kind: str, curves: dict[str, NDArray], tail: int) -> list[str]:
+    """Zero the spectra from their first unphysical l on, and say why. A flaw of polarisation spares TT."""
+    flaws = []
+
+    def cut(name: str, first: int, flaw: str) -> None:
+        if first < tail:
+            raise InputError(flaw)
+        flaws.append(flaw)
+        for other, cl in curves.items():
+            if other != "tt" or name == "tt":
+                cl[first:] = 0
+
+    for name, cl in curves.items():
+        signed = name == "te" or kind == "gradient"
+        bad = np.flatnonzero(~np.isfinite(cl) if signed else ~(np.isfinite(cl) & (cl >= 0)))
+        if bad.size:
+            label = name if kind == "phi" else f"{kind} {name}"
+            cut(name, bad[0], f"The spectrum {label} is {cl[bad[0]]:.3g} at l = {bad[0]}.")
+    if kind in ("unlensed", "lensed"):
+        bad = np.flatnonzero(curves["te"] ** 2 > 1.001 * curves["tt"] * curves["ee"])
+        if bad.size:
+            hint = " Are the spectra in order?" if bad[0] < tail else ""
+            cut("te", bad[0], f"The {kind} TE exceeds sqrt(TT EE) at l = {bad[0]}.{hint}")
+    return flaws
