@@ -32,9 +32,11 @@ def test_whole_and_rising_data_are_never_read_as_a_header(tmp_path, name):
     np.testing.assert_array_equal(read_array(saved(tmp_path, rows), name), rows)
 
 
-def test_a_first_row_that_may_be_either_is_refused(tmp_path):
+@pytest.mark.parametrize("rows", [ROWS, (30 * ROWS - 59500).round(2)], ids=["precise", "scattered"])
+def test_a_first_row_that_may_be_either_is_refused(tmp_path, rows):
+    np.testing.assert_array_equal(read_array(saved(tmp_path, rows, CENTRES), "simulations"), rows)
     with pytest.raises(InputError, match=r"a\.csv: .*325\.3.*begin it with #"):
-        read_array(saved(tmp_path, ROWS, CENTRES + 0.3), "simulations")
+        read_array(saved(tmp_path, rows, CENTRES + 0.3), "simulations")
 
 
 @pytest.mark.parametrize(

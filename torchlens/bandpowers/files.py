@@ -86,13 +86,16 @@ def _has_numeric_header(rows: NDArray, name: str) -> bool:
         return True
     if name in ("multipoles", "edges"):
         return False
-    if name != "simulations":
-        return len(first) > 2 and _are_round(first) and not _are_round(rest[0])
-    if len(rest) < 3 or np.mean(np.abs(first - rest.mean(0)) > OUTLIER * rest.std(0, ddof=1)) <= 0.5:
+    if len(first) > 2 and _are_round(first) and not any(map(_are_round, rest[:10])):
+        return True
+    if name != "simulations" or len(rest) < 3:
+        return False
+    far = np.abs(first - rest.mean(0)) > OUTLIER * rest.std(0, ddof=1)
+    if far.mean() <= 0.5 and (not _are_even(first) or _are_even(rest[0])):
         return False
     if not _are_round(first):
         raise InputError(
-            f"The first row, which begins with {first[0]:g}, is far from all other simulations. If it is a "
+            f"The first row, which begins with {first[0]:g}, is unlike the other simulations. If it is a "
             "header of bin centres, begin it with #."
         )
     return True
@@ -101,6 +104,11 @@ def _has_numeric_header(rows: NDArray, name: str) -> bool:
 def _could_be_labels(row: NDArray) -> bool:
     """They rise, but begin again with each spectrum."""
     return bool(row.min() >= 0 and 2 * np.sum(np.diff(row) > 0) >= len(row) - 1)
+
+
+def _are_even(row: NDArray) -> bool:
+    steps = np.diff(row)
+    return bool(steps.size > 3 and np.ptp(steps) < 0.02 * steps.mean())
 
 
 def _are_round(row: NDArray) -> bool:

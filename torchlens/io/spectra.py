@@ -99,7 +99,7 @@ def _named_columns(table: Table, orders: dict[int, str]) -> dict[str, Curve]:
     if gaps.size and count + 2 < SPARSE_ABOVE:
         raise InputError(f"There is no row for l = {count + 2}. Theory spectra need every l from 2.")
     padded = np.pad(rows[used][:count], ((2, 0), (0, 0)))
-    columns = {}
+    columns: dict[str, Curve] = {}
     for name in ("tt", "ee", "bb", "te", "pp"):
         if names.count(name) > 1:
             raise InputError(f"Several columns hold {name.upper()}: {', '.join(table.names)}. Keep one.")

@@ -55,9 +55,10 @@ def require_untapered(splits: Sequence, coverage: Coverage, bad: NDArray, lmax: 
 
 def _at(split: Any, where: tuple[NDArray, ...]) -> NDArray:
     """`(components, pixels)`, on the host."""
+    index: Any = (slice(None), *where)
     if isinstance(split, Tensor):
-        return split.detach()[:, *where].double().cpu().numpy()
-    return np.asarray(split)[:, *where].astype(float)
+        return split.detach()[index].double().cpu().numpy()
+    return np.asarray(split)[index].astype(float)
 
 
 def _exponent(values: NDArray, weight: NDArray) -> float:
