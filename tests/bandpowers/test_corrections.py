@@ -5,6 +5,7 @@ import pytest
 
 import torchlens as tl
 from finished import K, folder, result, with_settings  # noqa: F401
+from torchlens.analysis.export import to_likelihood
 from torchlens.bandpowers import corrections
 from torchlens.bandpowers.binning import Bins
 from torchlens.bandpowers.corrections import Shifts, obstacle, prediction
@@ -55,14 +56,16 @@ def test_without_rdn0_the_gaussian_bias_follows_the_sky(result):
 
 
 def test_the_map_is_the_forecasts_and_calibrates_itself(result):
-    made, sky = forecast(), Expectation(result.model, "map", result.signal.size - 1, True)
-    base, weight = sky({}), made._posterior.wiener_weight
-    np.testing.assert_allclose(base.scale[2:], weight[2:], rtol=0.01)
-    np.testing.assert_allclose(base.n0[2:], (weight**2 * made.n0("map").clip(max=1))[2:], rtol=0.02)
-    # The QE's response would rise by the whole 1%; the prior's share of that reaches the MAP, at most.
-    rise = sky({"ee": 0.01 * sky.fiducial["ee"]}).scale[2:] / base.scale[2:] - 1
-    assert np.all((rise > 0) & (rise < 0.01 * (1 - weight[2:])))
-    np.testing.assert_allclose(sky({"pp": 0.2 * sky.fiducial["pp"]}).scale, base.scale, rtol=0.005)
+    made, sky = forecast(), Expectation(result.model, "map", result.signal.size - 1, False)
+    base = sky({})
+    np.testing.assert_allclose(base.scale[2:], 1)
+    np.testing.assert_allclose(base.n0[2:], made.n0("map")[2:], rtol=0.02)
+    # The curvature takes out the QE's rise of 1%, and leaves the loss to the B modes that delensing misses.
+    rise = sky({"ee": 0.01 * sky.fiducial["ee"]}).scale[2:] - 1
+    assert np.all((rise < 0) & (rise > -0.01 * (1 - made._posterior.wiener_weight[2:])))
+    # More lensing leaves more B, which lowers the curvature a little where E is noisy.
+    more = sky({"pp": 0.2 * sky.fiducial["pp"]}).scale[2:] - 1
+    assert np.abs(more[:24]).max() < 0.005 and 0 < more[24:].min() < more.max() < 0.01
 
 
 def test_the_linear_form_is_the_direct_one_for_shifted_peaks(result):
@@ -101,11 +104,11 @@ def test_a_further_shrunk_sky_gives_the_same_shifts(result):
 
 def test_maps_that_the_model_does_not_describe_are_refused(folder, result):
     assert obstacle(result, "map") is None
+    assert obstacle(stored(result, folder, forecast("T")), "map") is None
     assert "3 steps" in obstacle(
         replace(result, config=with_settings(result, "reconstruction", steps=2)), "map"
     )
     for settings, cause in (
-        ({"fields": "T"}, "temperature"),
         ({"curl": True}, "curl"),
         ({"field_pair": "EB"}, "pair"),
     ):
@@ -113,3 +116,15 @@ def test_maps_that_the_model_does_not_describe_are_refused(folder, result):
         assert obstacle(other, "qe-cross") is None
         with pytest.raises(tl.InputError, match=cause):
             prediction(other, "map")
+
+
+def test_a_map_that_did_not_follow_the_curvature_is_exported_without_corrections(folder, result):
+    added = ("own_curvature", "lmax_unlensed", "foreground")
+    replace(result, model={key: result.model[key] for key in result.model.keys() - added}).save(
+        folder / "old.h5"
+    )
+    old = tl.read_bandpowers(folder / "old.h5")
+    exported = to_likelihood(old, "map")
+    assert "collect them again" in exported.obstacle and not exported.prediction.normalisation
+    changes = scaled(Shifts(old, "qe-cross"), 0.1)
+    np.testing.assert_array_equal(*(Shifts(one, "qe-cross").gaussian(changes) for one in (old, result)))

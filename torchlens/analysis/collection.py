@@ -14,7 +14,8 @@ from torchlens.analysis.store import Task
 from torchlens.bandpowers.debiasing import Spectra
 from torchlens.bandpowers.mean_field import MeanField
 from torchlens.bandpowers.normalisation import normalisation
-from torchlens.bandpowers.realised_n0 import realised_n0
+from torchlens.bandpowers.realised_n0 import completed_rdn0, realised_curvature, realised_n0
+from torchlens.estimators.curvature import Curvature
 from torchlens.estimators.response import reciprocal
 from torchlens.model.simulation import convergence
 from torchlens.sphere import almxfl
@@ -28,7 +29,7 @@ class Plan:
 
 
 class Collected:
-    """One estimator's results over all tasks."""
+    """One estimator's results over all tasks. Arrays of all skies have the data first."""
 
     def __init__(self, job: Measuring, plan: Plan, name: str) -> None:
         self.job, self.plan, self.name = job, plan, name
@@ -38,10 +39,13 @@ class Collected:
         self.inputs = self._stack(plan.skies, "input")
         # Of the sky over which the modes of the estimate are spread.
         self.sky_fraction = float(np.average(first**2 * reciprocal(second), weights=self.posterior.prior > 0))
+        self._tasks = [job.data, *plan.skies]
+        self._response, self._noise = self._own_curvature()
+        response = self._response[1:, 0]
         self.factor, error = normalisation(
-            self._stack(plan.skies, f"{name}/cross") * reciprocal(first),
+            self._stack(plan.skies, f"{name}/cross") * reciprocal(first) / response,
             self.inputs,
-            self._stack(plan.skies, f"{name}/power") * reciprocal(second),
+            self._stack(plan.skies, f"{name}/power") * reciprocal(second) / response**2,
             self.sky_fraction,
         )
         self._scale, self._error = reciprocal(second) / self.factor**2, 2 * error / self.factor
@@ -49,13 +53,12 @@ class Collected:
     def spectra(self) -> list[Spectra]:
         """Of the potential, and of the curl if the estimator has one."""
         job, plan, name, scale = self.job, self.plan, self.name, self._scale
-        data = self._raw(job.data, None) * scale
-        skies = np.array([self._raw(task, task.index) for task in plan.skies]) * scale
+        raw = np.array([self._raw(task) for task in self._tasks]) * scale / self._response**2
+        data, skies = raw[0], raw[1:]
         shape = (0, 2, *data.shape)
-        draws, sky_draws, realised = np.zeros(shape), np.zeros(shape), np.ones_like(skies)
+        draws, sky_draws, realised = np.zeros(shape), np.zeros(shape), np.zeros_like(skies)
         if plan.draws:
-            draws, sky_draws = (self._stack(tasks, f"{name}/rdn0") for tasks in (plan.draws, plan.skies))
-            realised = self._realised()
+            draws, sky_draws, realised = self._rdn0()
         n1 = self._stack(plan.n1, "n1") if plan.n1 and name.startswith("qe") else np.zeros(shape)[:, 0]
         mean_field = np.zeros((2, *data.shape)) if self.mean_field is None else self._mean_field_power()
         return [
@@ -66,7 +69,7 @@ class Collected:
                 inputs=self.inputs * (row == 0),
                 data_draws=draws[:, :, row] * scale,
                 sky_draws=sky_draws[:, :, row] * scale,
-                realised=realised[:, row],
+                realised=realised[:, row] * scale,
                 n1_draws=n1[:, row] * scale,
                 analytic_n0=job.shared[f"{name}/n0"][row],
                 analytic_n1=job.shared[f"{name}/n1"][row],
@@ -82,20 +85,24 @@ class Collected:
         alm = self._map(task)
         if self.mean_field is not None:
             alm = alm - self.mean_field.mean(alm, task.index if task.kind == "sky" else None).to(alm.dtype)
-        return convergence(almxfl(alm[0], 1 / self.factor))
+        return self._normalised(alm, task)
 
     def mean_field_kappa(self) -> Tensor | None:
         """All that was taken from the QE, or what was taken from the MAP after its iteration."""
         if self.mean_field is None:
             return None
-        return convergence(almxfl((self.mean_field.mean() + self._removed)[0], 1 / self.factor))
+        return self._normalised(self.mean_field.mean() + self._removed, self.job.data)
 
     def convergence(self) -> NDArray:
-        rows = [self._load(task, f"{self.name}/distances") for task in (self.job.data, *self.plan.skies)]
+        rows = [self._load(task, f"{self.name}/distances") for task in self._tasks]
         return np.array([row[:, : min(row.shape[1] for row in rows)] for row in rows])
 
-    def _raw(self, task: Task, index: int | None) -> NDArray:
-        raw = self._load(task, f"{self.name}/raw")
+    def _normalised(self, alm: Tensor, task: Task) -> Tensor:
+        response = self.factor * self._response[self._tasks.index(task), 0]
+        return convergence(almxfl(alm[0], 1 / response))
+
+    def _raw(self, task: Task) -> NDArray:
+        raw, index = self._load(task, f"{self.name}/raw"), task.index if task.kind == "sky" else None
         return raw if self.mean_field is None else raw - self.mean_field.bias(self._map(task), index)
 
     def _mean_field_power(self) -> NDArray:
@@ -111,11 +118,41 @@ class Collected:
             removed[: len(rows)] = rows
         return removed
 
-    def _realised(self) -> NDArray:
-        noise, partners = self.posterior.noise, self.job.partners[self.name]
-        powers = self._stack(self.plan.skies, f"{self.name}/filtered") / noise.sky_fraction
+    def _own_curvature(self) -> tuple[NDArray, NDArray]:
+        """Each sky's response over the simulations', and what brings its RDN0 to that response.
+
+        The MAP is `g / (1 / C_L + H)`. A sky with h times the simulations' curvature H has a gradient that
+        responds about h times as much. RDN0 is the power of that gradient over the fiducial R_L squared.
+        """
+        posterior = self.posterior
+        if self.name.startswith("qe"):
+            ones = np.ones((len(self._tasks), 2, posterior.lmax_phi + 1))
+            return ones, ones
+        curvature, weight = Curvature.of(posterior), posterior.wiener_weights(posterior.settings.curl)
+        rows = slice(len(weight))
+        h = realised_curvature(self._filtered, self._filtered[1:].mean(0), curvature)[:, rows]
+        mean_field = curvature.mean_field(posterior.noise.foreground if self.name.endswith("cross") else None)
+        # The prior's share of 1 / C_L + H, where H = R - M.
+        induced = (posterior.priors * posterior.qe.gain * mean_field)[rows]
+        prior = (1 - weight) / np.maximum(1 - (1 - weight) * induced, 1 - weight)
+        return h / (prior + (1 - prior) * h), (prior / (1 - weight) / h) ** 2
+
+    def _rdn0(self) -> tuple[NDArray, NDArray, NDArray]:
+        """The data's draws, the simulations', and what the simulations' spectra predict of theirs."""
+        plan, noise, partners = self.plan, self.posterior.noise, self.job.partners[self.name]
+        draws, sky_draws = (self._stack(tasks, f"{self.name}/rdn0") for tasks in (plan.draws, plan.skies))
         form = self.posterior.settings.variant.forms(partners.assumed, noise.components)[0]
-        return realised_n0(powers, partners.filtered_power, form, noise.components, self.posterior.lmax_phi)
+        powers, lmax_phi = self._filtered / noise.sky_fraction, self.posterior.lmax_phi
+        ratios = realised_n0(powers, partners.filtered_power, form, noise.components, lmax_phi)
+        own, paired = (ratio[:, : draws.shape[2]] for ratio in ratios)
+        realised, second = completed_rdn0(own, paired, sky_draws.mean(0), noise.lmax)
+        draws[:, 0] += second[0]
+        sky_draws[:, 0] += second[1:]
+        return draws * self._noise[0], sky_draws * self._noise[1:, None], (realised * self._noise)[1:]
+
+    @cached_property
+    def _filtered(self) -> NDArray:
+        return self._stack(self._tasks, f"{self.name}/filtered")
 
     def _map(self, task: Task) -> Tensor:
         return torch.from_numpy(self._load(task, f"{self.name}/map"))

@@ -8,7 +8,7 @@ from scipy.interpolate import BSpline
 
 from torchlens import progress
 from torchlens.bandpowers.binning import to_kappa
-from torchlens.bandpowers.expectation import Changes, Expectation, Outcome
+from torchlens.bandpowers.expectation import Changes, Expectation
 from torchlens.bandpowers.prediction import Prediction
 from torchlens.bandpowers.result import Measurement
 from torchlens.errors import InputError
@@ -22,8 +22,7 @@ SPACING = 100
 # N1 is smaller and dearer, and the potential's spectrum has no peaks: these many pieces serve.
 N1_PIECES, POTENTIAL_PIECES = 3, 8
 PAIRS = {"t": ("tt",), "eb": ("ee", "bb"), "teb": ("tt", "ee", "bb", "te")}
-# Simulations show that the MAP of temperature answers a change of spectra in ways that the model lacks.
-LEAST_STEPS, MOST_TEMPERATURE = 3, 0.6
+LEAST_STEPS = 3
 
 
 def obstacle(result: Measurement, name: str) -> str | None:
@@ -33,24 +32,11 @@ def obstacle(result: Measurement, name: str) -> str | None:
         return "this result does not hold its fiducial spectra and noise"
     if name.startswith("qe"):
         return None
+    if not model.get("own_curvature"):
+        return "this MAP's band powers do not follow the data's spectra, and `run` must collect them again"
     if model["curl"] or model.get("cleaned") is not None or not Variant(**model["variant"]).symmetric:
         return "they do not describe a MAP with a curl, a field pair, a gradient cut or cleaned splits"
-    if temperature_share(result) > MOST_TEMPERATURE:
-        return "they do not describe a MAP that rests on temperature, where the QE is nearly as precise"
     return f"they describe a MAP of at least {LEAST_STEPS} steps" if steps < LEAST_STEPS else None
-
-
-def temperature_share(result: Measurement) -> float:
-    """Of the QE's response, over the multipoles that measure the amplitude."""
-    model, lmax_phi, k = result.model, result.signal.size - 1, _further_shrink(result)
-    only = model["inverse_noise"] * np.array([[name == "t"] for name in model["components"]])
-    whole, part = (
-        Expectation(model | {"inverse_noise": noise}, "qe", lmax_phi, True, k)({})
-        for noise in (model["inverse_noise"], only)
-    )
-    ratio = whole.scale * whole.sky.potential[: whole.scale.size]
-    weights = (2 * np.arange(ratio.size) + 1) * (ratio / (1 + ratio)) ** 2
-    return float(np.average(part.scale * reciprocal(whole.scale), weights=weights))
 
 
 def _further_shrink(result: Measurement) -> int:
@@ -70,21 +56,18 @@ class Shifts:
         self._last = int(np.searchsorted(self._big_l[:-1], result.edges[-1] - 1))
         self._units = reciprocal(self._base.scale) ** 2 * to_kappa(self._big_l.size - 1) / k**2
         self._base_n1 = self._base.n1(self._last)
-        # The model gives the relative changes of N0 and RDN0, and the simulations their sizes, mask and all.
-        self._levels = np.array([bands.n0 + bands.residual, -bands.n0]) * reciprocal(self._n0(self._base))
+        # The model gives the relative change of N0, and the simulations its size, mask and all.
+        self._level = (bands.n0 + bands.residual) * reciprocal(self._binned(self._base.n0 * self._units))
 
     def gaussian(self, changes: Changes) -> NDArray:
         """Two rows: the relative change of the response, and the change of N0 less RDN0."""
         found, base, result = self.sky(changes), self._base, self._result
         scale = self._binned((found.scale - base.scale) * reciprocal(base.scale), result.signal)
-        bias = (self._levels * (self._n0(found) - self._n0(base))).sum(0)
+        bias = self._level * self._binned((found.n0 - base.n0) * self._units)
         return np.array([scale / (result.windows @ result.signal), bias])
 
     def n1(self, changes: Changes) -> NDArray:
         return self._binned((self.sky(changes).n1(self._last) - self._base_n1) * self._units)
-
-    def _n0(self, found: Outcome) -> NDArray:
-        return np.array([self._binned(bias * self._units) for bias in (found.n0, found.rdn0)])
 
     def _binned(self, curve: NDArray, factor: NDArray | float = 1.0) -> NDArray:
         """As ratios and as convergence power, the curves are smooth, and flat at low L."""

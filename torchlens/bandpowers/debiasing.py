@@ -21,7 +21,7 @@ class Spectra:
     # `4 C(ds)` and `2 C(ss')` of each draw, `(draws, 2, L)`. Sky i has the data's draw i. Both may be empty.
     data_draws: NDArray
     sky_draws: NDArray
-    realised: NDArray  # each sky's `<C(ds)>` over the mean
+    realised: NDArray  # the RDN0 that each sky's own spectra predict
     n1_draws: NDArray
     analytic_n0: NDArray
     analytic_n1: NDArray
@@ -39,7 +39,7 @@ def debiased(spectra: Spectra, bins: Bins, sky_fraction: float, scheme: str, shr
     excess, analytic_n0 = skies - bins(spectra.inputs), bins(spectra.analytic_n0)
     if len(spectra.data_draws):
         draws, sky_draws = (bins(d[:, 0] - d[:, 1]) for d in (spectra.data_draws, spectra.sky_draws))
-        skies = skies - bins((spectra.realised - 1) * spectra.sky_draws[:, 0].mean(0))
+        skies = skies - bins(spectra.realised - spectra.realised.mean(0))
     else:
         draws, sky_draws = analytic_n0[None], np.broadcast_to(analytic_n0, skies.shape)
     n1_draws = bins(spectra.n1_draws if len(spectra.n1_draws) else spectra.analytic_n1[None])

@@ -13,10 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.interpolate import CubicSpline
 
+from torchlens.estimators.curvature import Curvature
 from torchlens.estimators.n1 import Lattice
 from torchlens.estimators.posterior import Posterior
 from torchlens.estimators.response import Delensing, Quadratic, covariance, reciprocal
 from torchlens.estimators.variant import Form, Variant
+from torchlens.model.fields import diagonal
 from torchlens.model.partial_lensing import PartialLensing
 from torchlens.model.theory import Theory, spectra_matrix
 from torchlens.model.wiener import isotropic_filter
@@ -40,8 +42,11 @@ def described(posterior: Posterior) -> dict[str, Any]:
         "inverse_noise": qe.inverse_noise,
         "weights": qe.weights,
         "cleaned": qe.cleaned,
+        "foreground": qe.foreground,
         "variant": asdict(qe.variant),
         "curl": posterior.settings.curl,
+        "lmax_unlensed": posterior.settings.lmax_unlensed,
+        "own_curvature": True,  # whether the MAP's band powers follow each sky's; before 0.4 they did not
     }
 
 
@@ -55,7 +60,7 @@ class Misled(Quadratic):
     @classmethod
     def on(cls, built: Quadratic, filtering: NDArray, *sky: NDArray) -> "Misled":
         """`sky` is the true spectra, their response to lensing, and the potential's spectrum."""
-        same = built.lmax_phi, built.variant, built.cleaned
+        same = built.lmax_phi, built.variant, built.cleaned, built.foreground
         spectra, weights, potential = sky
         return cls(
             built.components, built.inverse_noise, spectra, weights, potential, *same,
@@ -81,12 +86,11 @@ class Misled(Quadratic):
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """The estimate is `scale` times the potential. The biases are those of its own power."""
+    """The estimate is `scale` times the potential. `n0` is the Gaussian power that RDN0 leaves in it."""
 
     sky: Misled
     scale: NDArray
     n0: NDArray
-    rdn0: NDArray
 
     def n1(self, lmax: int) -> NDArray:
         """In the same units, on a coarse lattice, and constant as a share of 1 / R_L above lmax."""
@@ -118,6 +122,8 @@ class Expectation:
         )
         weights = k**2 * model["weights"][kept]
         self._components, self._lmax = model["components"], len(weights) - 1
+        self._lmax_unlensed = (model.get("lmax_unlensed", len(model["weights"]) - 1) - offset) // k
+        self._foreground = k**2 * model.get("foreground", 0 * model["inverse_noise"])[:, kept]
         self._built = Quadratic(
             self._components,
             model["inverse_noise"][:, kept] / k**2,
@@ -127,6 +133,7 @@ class Expectation:
             (lmax_phi - offset) // k,
             variant,
             None if cleaned is None else cleaned[:, kept] / k**2,
+            self._foreground,
         )
         self.kind = "unlensed" if self.iterative else "lensed"
         self.fiducial = {**getattr(theory, self.kind), "pp": theory.phi}
@@ -139,20 +146,37 @@ class Expectation:
         built, spectra = self._built, self._matrix(true)
         sky = Misled.on(built, built._assumed, spectra, built.weights + spectra - built.spectra, true["pp"])
         response = sky.response[0]
-        # RDN0 follows the sky's spectra to first order, so neither need be computed.
+        # RDN0 follows the sky's spectra, so neither need be computed.
         n0 = 0 * response if self._rdn0 else response**2 * sky.n0(0 if self._cross else 1)[0]
-        return Outcome(sky, response, n0, 0 * response)
+        return Outcome(sky, response, n0)
 
     def _map(self, true: Changes) -> Outcome:
-        """The maximum is the QE of the sky that it has delensed, times the variance `1 / (1 / C_L + R_L)`.
+        """The maximum is the QE of the sky that it has delensed, over `1 / C_L + H`.
 
-        Its other modes absorb some of the data, which is as if the filter allowed for the lensing of the
-        true sky by that variance.
+        The run divides it by the response that the curvature of the filtered spectra implies. That misses
+        what the true response R does apart from the curvature, and the change of the filter in both.
         """
-        built, weight, left, partners = self._delensed
+        (built, _, _), (sky, power) = self._delensed, self._iterated(true)
+        base, mean_field, unit = self._simulated
+        prior, response = self._theory.phi[: unit.size], np.maximum(sky.response[0], 0)
+        h = np.where(unit > 0, self._curvature(power)[0] * unit, 1)
+        refiltered = Misled.on(built, sky.filtering, base.spectra, base.weights, base.potential).response[0]
+        curvature = h * np.maximum(base.response[0] - mean_field, 0)
+        variance = prior / (1 + prior * curvature * refiltered * reciprocal(base.response[0]))
+        # The run takes the variance to be `1 / (1 / C_L + curvature)`, and the response to be h R.
+        units = variance * (1 + prior * curvature) * reciprocal(prior * h * base.response[0])
+        return Outcome(sky, units * response, 0 * units if self._rdn0 else units**2 * self._power(power))
+
+    def _iterated(self, true: Changes) -> tuple[Misled, NDArray]:
+        """The QE that describes the MAP of this sky, and the spectra of the filtered sky.
+
+        The maximum's other modes absorb some of the data, which is as if the filter allowed for the lensing
+        of the true sky by the variance `1 / (1 / C_L + R_L)`.
+        """
+        built, weight, left = self._delensed
         prior, known, unlensed = self._theory.phi, slice(weight.size), self._matrix(self._theory.unlensed)
-        variance, fiducial_variance = prior.copy(), prior[known] * (1 - weight)
-        variance[known] = fiducial_variance
+        variance = prior.copy()
+        variance[known] *= 1 - weight
         lens = PartialLensing(true, np.maximum(prior, true["pp"]), self._components, self._lmax)
         for _ in range(ITERATIONS):
             filtering = unlensed + self._matrix(lens(variance)) - self._matrix(true)
@@ -160,11 +184,9 @@ class Expectation:
             sky = Misled.on(built, filtering, spectra, spectra, left)
             data, response = self._filtered(spectra, filtering), np.maximum(sky.response[0], 0)
             variance[known] = prior[known] / (1 + prior[known] * response)
-            weight, left, power = variance[known] * response, true["pp"].copy(), self._power(data)
-            left[known] = (1 - weight) ** 2 * left[known] + variance[known] ** 2 * power
-        # RDN0 has a fixed normalisation, so it follows N0 only in part.
-        rdn0 = power - self._power(data - partners) if self._rdn0 else 0
-        return Outcome(sky, weight, variance[known] ** 2 * power, fiducial_variance**2 * rdn0)
+            weight, left = variance[known] * response, true["pp"].copy()
+            left[known] = (1 - weight) ** 2 * left[known] + variance[known] ** 2 * self._power(data)
+        return sky, data
 
     def _power(self, data: NDArray) -> NDArray:
         """The Gaussian power of the MAP's gradient, for filtered data with these spectra."""
@@ -173,22 +195,33 @@ class Expectation:
         return covariance(form, form, [[data, data]] * 2, self._components, built.lmax_phi)[0]
 
     def _filtered(self, spectra: NDArray, assumed: NDArray) -> NDArray:
-        filter, noise = isotropic_filter(assumed, self._built.inverse_noise), not self._cross
-        return filter @ (spectra - noise * assumed) @ filter + noise * filter
+        filter = isotropic_filter(assumed, self._built.inverse_noise)
+        if self._cross:
+            return filter @ (spectra + diagonal(self._foreground)) @ filter
+        return filter @ (spectra - assumed) @ filter + filter
 
     @cached_property
-    def _delensed(self) -> tuple[Quadratic, NDArray, NDArray, NDArray]:
-        """At the fiducial: the QE that describes the MAP, its W_L, the potential that it leaves, and the
-        filtered spectra of RDN0's simulations, which are unlensed but for the data's B.
-        """
+    def _delensed(self) -> tuple[Quadratic, NDArray, NDArray]:
+        """At the fiducial: the QE that describes the MAP, its W_L, and the potential that it leaves."""
         theory, qe = self._theory, self._built
-        delensing = Delensing(theory, qe.inverse_noise, qe.components, qe.lmax_phi, theory.lmax("phi"))
+        delensing = Delensing(
+            theory, qe.inverse_noise, qe.components, qe.lmax_phi, theory.lmax("phi"), foreground=qe.foreground
+        )
         step = delensing.steps(cross=False)[-1]
-        partners = self._filtered(*[self._matrix(theory.unlensed)] * 2)
-        if "b" in self._components:
-            sky = delensing.steps(cross=True)[-1] if self._cross else step
-            partners[:, -1, -1] = self._filtered(sky.spectra, step.spectra)[:, -1, -1]
-        return step, delensing.weight(step)[0], delensing.left(step, self._cross)[0], partners
+        return step, delensing.weight(step)[0], delensing.left(step, self._cross)[0]
+
+    @cached_property
+    def _curvature(self) -> Curvature:
+        qe, unlensed = self._built, self._theory.matrix("unlensed", self._components, self._lmax_unlensed)
+        filter = isotropic_filter(unlensed, qe.inverse_noise)
+        return Curvature(qe.components, unlensed, filter, qe.lmax_phi, qe.variant)
+
+    @cached_property
+    def _simulated(self) -> tuple[Misled, NDArray, NDArray]:
+        """Of the fiducial sky: its QE, the mean field M, and the reciprocal of its filtered spectra's H."""
+        sky, power = self._iterated(self.fiducial)
+        mean_field = self._curvature.mean_field(self._foreground if self._cross else None)[0]
+        return sky, mean_field, reciprocal(self._curvature(power)[0])
 
     def _matrix(self, spectra: Changes) -> NDArray:
         return spectra_matrix(spectra, self._components, self._lmax)
