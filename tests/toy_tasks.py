@@ -15,6 +15,7 @@ import numpy as np
 from torchlens.analysis.executors import Executor
 from torchlens.analysis.store import Store, Task, digest
 from torchlens.errors import SplitError
+from torchlens.host_memory import WORKERS
 
 
 def tasks(count, kind="toy", faults=None):
@@ -56,7 +57,7 @@ class Toy:
     def state(self):
         self.note("built")
         return np.array(
-            [os.environ.get(name, "") for name in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")], "S"
+            [os.environ.get(name, "") for name in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", WORKERS)], "S"
         )
 
     def __call__(self, task):

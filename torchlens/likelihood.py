@@ -56,6 +56,8 @@ class Lensing(Likelihood):
         self.mpi_info("%d band powers of %s, from run %s.", self.bins.sum(), found.estimator, found.key)
         if found.blinded:
             self.mpi_warning("These band powers are BLINDED.")
+        if found.simulated:
+            self.mpi_warning("These band powers are of SIMULATED data.")
 
     def get_requirements(self) -> dict[str, dict[str, int]]:
         cmb = self.prediction.lmax

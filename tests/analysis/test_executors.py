@@ -144,7 +144,7 @@ class TestLocalCluster:
         assert_undisturbed(executor.store, first + second)
         assert len(toy.noted("built")) == len(set(toy.noted("built")) - {os.getpid()}) == 2
         found = {tuple(executor.store.load(task)["environment"]) for task in first}
-        assert found == {(b"4", b"3"), (b"6", b"3")}
+        assert found == {(b"4", b"3", b"2"), (b"6", b"3", b"2")}
         processes = map(psutil.Process, [os.getpid(), *toy.noted("built")])
         sockets = [s for process in processes for s in process.net_connections() if s.status == "LISTEN"]
         assert {s.laddr.ip for s in sockets} == {"127.0.0.1"}
@@ -178,6 +178,17 @@ class TestLocalCluster:
         assert starts(toy, wanted) == [1, 4, 1, 1]
         assert_undisturbed(executor.store, wanted)
 
+    def test_workers_that_are_slow_to_end_fail_nothing(self, executor, toy, monkeypatch):
+        async def slowly(process, **options):
+            await kill(process, **options)
+            raise TimeoutError  # as Dask does, with no message, if a killed process outlasts its patience
+
+        executor.run(toy, tasks(2, "last", {0: "meet", 1: "meet"}))
+        kill = distributed.nanny.WorkerProcess.kill
+        monkeypatch.setattr(distributed.nanny.WorkerProcess, "kill", slowly)
+        executor.dismiss()
+        assert not any(map(psutil.pid_exists, toy.noted("built")))
+
 
 def test_a_full_disk_loses_nothing(store, toy):
     with pytest.raises(ResourceError, match=r"Task toy 3: .* cannot be written"):
@@ -207,10 +218,13 @@ class TestJoinedCluster:
         assert len(toy.noted("built")) == 2
         assert_undisturbed(store, tasks(8))
 
-    def test_workers_must_have_this_version_and_folder(self, store, toy, other, monkeypatch):
+    def test_workers_must_have_this_code_and_folder(self, store, toy, other, monkeypatch):
         with Executor(store, scheduler=other.scheduler_address) as executor:
             with monkeypatch.context() as patch, pytest.raises(ResourceError, match=r"needs torchlens 0\.0"):
                 patch.setattr(cluster, "__version__", "0.0")
+                executor.run(toy, tasks(1))
+            with monkeypatch.context() as patch, pytest.raises(ResourceError, match="with the code edited"):
+                patch.setattr(cluster, "LOADED", "edited")
                 executor.run(toy, tasks(1))
             for marker in store.runs():  # as a node sees a folder of that name on its own disk
                 marker.unlink()

@@ -114,6 +114,22 @@ def test_a_result_is_found_by_its_key_alone(store):
     assert not store.has(changed)
 
 
+def test_parts_are_stored_and_found_alone(store):
+    one, both = (
+        replace(TASK, parts={name: digest(name) for name in names}) for names in (["phi"], ["phi", "scalar"])
+    )
+    store.save(one, {name: RESULT[name] for name in ("phi/curl", "flags")}, 2)
+    assert store.has(one) and not store.has(both) and list(store.remainder(both).parts) == ["scalar"]
+    store.save(store.remainder(both), {name: RESULT[name] for name in ("scalar", "flags")}, 3)
+    assert same(store.load(both), {name: RESULT[name] for name in ("phi/curl", "scalar", "flags")})
+    store.plan([both])
+    assert read_status(store).kinds[TASK.kind].seconds == [5]
+    assert list(store.stale([one])) == [store.path(both.stored["scalar"])]
+    store.path(both.stored["phi"]).unlink()
+    assert same(store.load(both, ["scalar"]), {"scalar": RESULT["scalar"]})
+    assert read_status(store).kinds[TASK.kind].left == 1
+
+
 def test_damage_anywhere_is_never_read_as_good(store):
     store.save(TASK, RESULT, 2.5)
     good, noticed = store.path(TASK).read_bytes(), 0

@@ -213,6 +213,7 @@ def test_the_truth_of_another_sky_is_not_used(run, configure):
         (KeyboardInterrupt(), "Interrupted"),
         (MemoryError(), "Out of memory"),
         (torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate 2 GiB."), "Out of memory"),
+        (TimeoutError(), "raised TimeoutError"),
         (OSError(28, "No space left on device"), "No space left"),
     ],
 )

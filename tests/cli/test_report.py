@@ -20,7 +20,7 @@ def test_both_commands_need_a_finished_run(run, folder):
 
 def test_sacc_reads_the_same_numbers(run, folder, result):
     printed = run("export out --estimator qe-cross")
-    assert "not blinded" in printed and "no Hartlap factor" in printed
+    assert "not blinded" in printed and "SIMULATED" in printed and "no Hartlap factor" in printed
     bands, data = result["qe-cross"], sacc.Sacc.load_fits(str(folder / "export" / "qe-cross_sacc.fits"))
     *found, indices = data.get_ell_cl("cl_00", "ck", "ck", return_cov=True, return_ind=True)
     for values, expected in zip(found, (result.multipoles, bands.values, bands.covariance), strict=True):
@@ -30,6 +30,9 @@ def test_sacc_reads_the_same_numbers(run, folder, result):
     np.testing.assert_allclose(result.signal[window.values] @ window.weight, bands.fiducial)
     assert data.get_tracer("ck").quantity == "cmb_convergence"
     assert [data.metadata[key] for key in ("blinded", "hartlap_applied", "shrink")] == [False, False, K]
+    assert (
+        data.metadata["simulated"] and read_exported(folder / "export" / "qe-cross_likelihood.npz").simulated
+    )
     (options,) = yaml.safe_load(printed.split("For Cobaya:")[1])["likelihood"].values()
     assert options == {"file": str(folder / "export" / "qe-cross_likelihood.npz")}
     assert "--overwrite" in run("export out", fails=True)

@@ -24,6 +24,7 @@ from torchlens import __version__
 from torchlens.analysis.store import Store, Task
 from torchlens.analysis.worker import Job
 from torchlens.errors import InputError, ResourceError
+from torchlens.host_memory import WORKERS
 from torchlens.progress import Advance
 from torchlens.source import LOADED
 
@@ -85,7 +86,7 @@ def started(variables: Sequence[dict[str, str]]) -> Iterator[distributed.Client]
     scheduler = {"cls": distributed.Scheduler, "options": listening | {"port": 0}}
     options = listening | {"nthreads": 1, "memory_limit": 0, "silence_logs": logging.CRITICAL}
     workers = {
-        index: {"cls": distributed.Nanny, "options": options | {"env": env}}
+        index: {"cls": _Nanny, "options": options | {"env": env | {WORKERS: str(len(variables))}}}
         for index, env in enumerate(variables)
     }
     with ExitStack() as stack:
@@ -98,8 +99,8 @@ def started(variables: Sequence[dict[str, str]]) -> Iterator[distributed.Client]
                 )
             except (RuntimeError, OSError) as error:
                 raise ResourceError(
-                    f"The workers did not start ({error.__cause__ or error}). A script that starts them must "
-                    'do so under `if __name__ == "__main__":`.'
+                    f"The workers did not start ({error.__cause__ or error!r}). A script that starts them "
+                    'must do so under `if __name__ == "__main__":`.'
                 ) from error
             stack.enter_context(cluster)
         client = stack.enter_context(_Client(cluster, set_as_default=False))
@@ -154,6 +155,14 @@ def joined(address: str) -> Iterator[distributed.Client]:
             raise ResourceError(f"No Dask scheduler answers at {address!r}: {error}") from error
         with client:
             yield client
+
+
+class _Nanny(distributed.Nanny):
+    async def close(self, *arguments: Any, **options: Any) -> str:
+        # On a busy machine a killed worker can take longer to go than Dask waits. No work is lost by that.
+        with suppress(TimeoutError):
+            await super().close(*arguments, **options)
+        return "OK"
 
 
 class _Client(distributed.Client):

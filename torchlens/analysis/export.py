@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchlens.analysis.outputs import require_writable
+from torchlens.analysis.outputs import EXPORT, require_writable
 from torchlens.analysis.report import finished_run
 from torchlens.bandpowers.corrections import obstacle, prediction
 from torchlens.bandpowers.exported import Exported
@@ -16,7 +16,6 @@ from torchlens.bandpowers.result import Measurement
 from torchlens.errors import ResourceError, choose
 from torchlens.writing import PathLike, atomic
 
-EXPORT = "export"
 TRACER, DATA_TYPE = "ck", "cl_00"
 
 
@@ -60,6 +59,7 @@ def to_sacc(result: Measurement, name: str) -> Any:
         "run": result.key,
         "estimator": name,
         "blinded": result.blinded,
+        "simulated": result.simulated,
         "hartlap_applied": False,
         "conditioning": run["covariance"],
         "simulations": run["simulations"],
@@ -75,6 +75,7 @@ def to_likelihood(result: Measurement, name: str) -> Exported:
         estimator=name,
         key=result.key,
         blinded=result.blinded,
+        simulated=result.simulated,
         edges=result.edges,
         values=bands.values,
         covariance=bands.covariance,

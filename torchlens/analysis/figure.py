@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ducc0
 import numpy as np
@@ -67,17 +68,23 @@ def draw(
     truth: Tensor | None,
     experiment: Experiment,
     overwrite: bool = False,
+    *,
+    simulated: bool = False,
+    blind: bool = False,
 ) -> None:
-    """A patch of each convergence map, above the correlations, the spectra and the iterations."""
+    """A patch of each convergence map, above the correlations, the spectra and the iterations.
+
+    For a `blind` analysis it has only the patches, each on its own unstated scale.
+    """
     from matplotlib.figure import Figure
 
     shrink, maps = experiment.shrink, {name: summary.shown for name, summary in summaries.items()}
     lmax = lmax_of(next(iter(maps.values())))
-    if truth is not None:
+    if truth is not None and not blind:
         maps = {"truth": resize(truth, lmax), **maps}
-    figure = Figure(figsize=(14, 7.2), layout="constrained")
-    rows = figure.add_gridspec(2)
-    top, bottom = figure.add_subfigure(rows[0]), figure.add_subfigure(rows[1])
+    figure = Figure(figsize=(14, 3.6 if blind else 7.2), layout="constrained")
+    rows = figure.add_gridspec(1 if blind else 2)
+    top = figure.add_subfigure(rows[0])
 
     side = np.radians(min(PATCH_DEGREES * shrink, 100))
     centre = _best_observed(experiment, side / 2)
@@ -85,14 +92,22 @@ def draw(
     limit = 3 * max(patch.std() for patch in patches.values())
     panels = top.subplots(1, len(maps), squeeze=False)[0]
     for axes, (name, patch) in zip(panels, patches.items(), strict=True):
-        image = axes.imshow(patch, origin="lower", cmap="RdBu_r", vmin=-limit, vmax=limit)
+        scale = 3 * patch.std() if blind else limit
+        image = axes.imshow(patch, origin="lower", cmap="RdBu_r", vmin=-scale, vmax=scale)
         axes.set(title=name, xticks=[], yticks=[])
-    top.colorbar(image, ax=panels, label=r"$\kappa$", shrink=0.7, pad=0.01)
     top.suptitle(
-        f"Convergence to L = {lmax}, estimates Wiener-filtered: {np.degrees(side):.0f}° around longitude "
-        f"{np.degrees(centre[1]):.0f}°, latitude {90 - np.degrees(centre[0]):.0f}°"
+        f"{'Simulated data. ' if simulated else ''}Convergence to L = {lmax}, estimates Wiener-filtered: "
+        f"{np.degrees(side):.0f}° around longitude {np.degrees(centre[1]):.0f}°, "
+        f"latitude {90 - np.degrees(centre[0]):.0f}°"
     )
+    if not blind:
+        top.colorbar(image, ax=panels, label=r"$\kappa$", shrink=0.7, pad=0.01)
+        _draw_curves(figure.add_subfigure(rows[1]), summaries, truth, shrink)
+    with atomic(path, overwrite) as partial:
+        figure.savefig(partial, format="png", dpi=110)
 
+
+def _draw_curves(bottom: Any, summaries: Mapping[str, Summary], truth: Tensor | None, shrink: int) -> None:
     powers = {name: s.power for name, s in summaries.items()}
     plots = {"Power of the convergence, noise included": powers}
     if truth is not None:
@@ -114,8 +129,6 @@ def draw(
         panels[-1].semilogy(steps, distances, marker="o", **style(name))
         panels[-1].set(title="Distance to the maximum, in posterior sigmas", xlabel="step")
         panels[-1].xaxis.get_major_locator().set_params(integer=True)
-    with atomic(path, overwrite) as partial:
-        figure.savefig(partial, format="png", dpi=110)
 
 
 def style(name: str) -> dict[str, str]:

@@ -65,4 +65,6 @@ def _contents(settings: Any) -> Any:
         return {key: _contents(value) for key, value in settings.items()}
     if isinstance(settings, list):
         return [_contents(value) for value in settings]
-    return file_digest(settings) if isinstance(settings, Path) else settings
+    if isinstance(settings, Path):  # one that another setting overrides need not exist
+        return file_digest(settings) if settings.exists() else None
+    return settings

@@ -10,17 +10,24 @@ from torchlens.analysis.config import Config
 from torchlens.errors import InputError, ResourceError
 
 RESULTS, FIGURE, TRUTH = "reconstruction.h5", "reconstruction.png", "true_kappa_alm.fits"
+BANDPOWERS, REPORT = "bandpowers.h5", "report.html"
+MAPS, SIMULATIONS, EXPORT = "maps", "simulations", "export"
+DELENSING = ("delensed", "b_template")
+
+
+def estimator_file(folder: Path, estimator: str, kind: str) -> Path:
+    return folder / f"{estimator}_{kind}_alm.fits"
 
 
 def kappa_files(folder: Path, estimator: str) -> tuple[Path, Path]:
-    return folder / f"{estimator}_kappa_alm.fits", folder / f"{estimator}_kappa_map.fits"
+    return estimator_file(folder, estimator, "kappa"), folder / f"{estimator}_kappa_map.fits"
 
 
 def delensing_files(config: Config, estimator: str) -> dict[str, Path]:
     """Those that the config asks for: of the `delensed` T and E, and of the `b_template`."""
-    kinds = ("delensed", "b_template")[: 1 + (config.experiment.arguments["fields"] != "T")]
+    kinds = DELENSING[:1] if config.experiment.arguments["fields"] == "T" else DELENSING
     return {
-        kind: config.output / f"{estimator}_{kind}_alm.fits" for kind in kinds if config.reconstruction.delens
+        kind: estimator_file(config.output, estimator, kind) for kind in kinds if config.reconstruction.delens
     }
 
 

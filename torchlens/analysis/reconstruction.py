@@ -1,6 +1,7 @@
 """The reconstruction that a config describes: load it, make each estimate, and write the results."""
 
 import inspect
+import math
 import time
 from collections.abc import Iterator
 from functools import cached_property
@@ -11,32 +12,57 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchlens import __version__, progress
+from torchlens import ESTIMATORS, __version__, progress
 from torchlens.analysis.channels import load_data
 from torchlens.analysis.config import MULTIPOLES, Config, parse_config
+from torchlens.analysis.earlier import clear_estimator
 from torchlens.analysis.figure import Summary, draw
 from torchlens.analysis.inputs import check_noise, cleaned_splits, healpix_for, load_theory, naming_splits
+from torchlens.analysis.keys import Keys
 from torchlens.analysis.outputs import FIGURE, RESULTS, delensing_files, kappa_files
 from torchlens.analysis.results import NORMALISATION, ResultFile
-from torchlens.analysis.simulation import stored_truth
+from torchlens.analysis.simulation import SIMULATED, is_simulated, stored_truth
 from torchlens.errors import InputError
 from torchlens.estimators.delensing import unmeasurable
 from torchlens.estimators.estimate import Delensed, Estimate
-from torchlens.estimators.forecast import Forecast
+from torchlens.estimators.forecast import MAX_SPLITS, Forecast
 from torchlens.estimators.recipe import Recipe
 from torchlens.estimators.reconstructor import Reconstructor
 from torchlens.estimators.split_algebra import subsets
 from torchlens.io import read_potential, write_alm, write_map
+from torchlens.model.apodisation import require_apodised
 from torchlens.sphere import get_engine, lmax_of, resize
 from torchlens.sphere.pixels import Sampler
 
+MAX_SUBSETS = 120  # each takes a reconstruction. These are the pairs of 16 splits
 
-def _check_settings(config: Config) -> None:
+
+def require_few_subsets(config: Config) -> None:
+    """Of the pairs or halves of splits that a cross-only spectrum needs."""
+    count, partitions = config.n_splits, config.reconstruction.partitions
+    if partitions is None and math.comb(count, 2) > MAX_SUBSETS:
+        raise InputError(
+            f"{count} splits have {math.comb(count, 2)} pairs, each with its own reconstruction, and the "
+            f"limit is {MAX_SUBSETS}. Set `[reconstruction] partitions`, for example to 3, to use halves of "
+            "the splits instead."
+        )
+    if partitions is not None and 2 * partitions > MAX_SUBSETS:
+        raise InputError(
+            f"`[reconstruction] partitions` may be at most {MAX_SUBSETS // 2}, not {partitions}."
+        )
+
+
+def check_settings(config: Config) -> None:
     """The mistakes that need no data to be seen."""
+    if config.n_splits > MAX_SPLITS:
+        raise InputError(
+            f"There are {config.n_splits} splits, and the limit is {MAX_SPLITS}. Co-add them into fewer."
+        )
     section, crosses = config.reconstruction, {"cross" in name for name in config.estimators}
     Recipe.named(section.recipe, section.tolerance, section.steps)
     get_engine(**config.backend)
     if config.pairs:
+        require_few_subsets(config)
         crosses.add(True)
     if config.n_splits < 2 and True in crosses:
         raise InputError(
@@ -62,18 +88,19 @@ class Reconstruction:
     """Making one reads and checks every input, and keeps only the splits' alm."""
 
     def __init__(self, config: Config) -> None:
-        _check_settings(config)
+        check_settings(config)
         self.config, section = config, config.reconstruction
         theory = load_theory(config)
         found, self.channels = load_data(config, theory)
         self.experiment, self.pixels, self.frame = found.experiment, found.pixels, found.frame
-        self.descriptions = found.descriptions
+        self.descriptions, self.simulated = found.descriptions, is_simulated(config)
         self._true_kappa = stored_truth(config) if found.sky is None else found.sky.kappa.cpu()
         own = section.given("mean_field_sims", "map_mean_field_sims", "whole_sphere")
         self.reconstructor = Reconstructor(
             theory, self.experiment, **config.settings, **own, **config.backend
         )
-        if any(name.startswith("map") for name in config.estimators):
+        iterative = any(name.startswith("map") for name in config.estimators)
+        if iterative:
             self.reconstructor.settings.require_map()
         self.options = section.given("recipe", "tolerance", "steps", "mean_field", "curl")
         if isinstance(section.mean_field, Path):
@@ -90,6 +117,11 @@ class Reconstruction:
             self._large_scale_b = self.reconstructor.large_scale_b(found.splits) if measured else None
         if self.channels is None:  # else each has had this check
             check_noise(config, self.data)
+        if iterative:
+            require_apodised(self.data.noise, theory)
+        # What `write` did with the results that were there: HDF5 groups, and FITS files.
+        self.kept: list[str] = []
+        self.removed: list[Path] = []
         self.summaries: dict[str, Summary] = {}
         self.b_power: dict[str, dict[str, NDArray]] = {}
 
@@ -123,20 +155,29 @@ class Reconstruction:
         return estimate
 
     def write(self, overwrite: bool = False) -> Iterator[str]:
-        """Save each estimate, any pairs and the figure. Yields each HDF5 group once it is saved."""
-        config = self.config
-        results = ResultFile(config.output / RESULTS, self.resolved_config(), overwrite)
+        """Save each estimate, any pairs and the figure. Yields each HDF5 group once it is saved.
+
+        With `overwrite`, earlier results stay only if this config would make the same.
+        """
+        config, keys = self.config, Keys.of(self).maps
+        groups = keys | {f"pairs/{kind}": keys[f"{kind}-cross"] for kind in ("qe", "map")}
+        results = ResultFile(
+            config.output / RESULTS, self.resolved_config(), overwrite, groups, self.simulated
+        )
         for name in config.estimators:
             estimate = self.estimate(name)
+            if overwrite:
+                self._clear(name, keys)
             results.add_estimate(name, estimate)
-            cards = self.cards(name, estimate.mean_field is not None)
+            key = {"INPUTKEY": (keys[name], "of code, settings and data")}
+            cards = self.cards(name, estimate.mean_field is not None) | key
             self.write_kappa(estimate.kappa, *kappa_files(config.output, name), cards, overwrite)
             if config.reconstruction.delens:
                 with progress.task(f"Delensing with {name}"):
                     delensed = estimate.delensed()
                     self.b_power[name] = self._b_power(name, delensed)
                 results.add_delensed(name, delensed, self.b_power[name])
-                self._write_delensed(name, delensed, overwrite)
+                self._write_delensed(name, delensed, key, overwrite)
                 del delensed
             del estimate
             yield name
@@ -144,7 +185,20 @@ class Reconstruction:
             options = self.options | config.reconstruction.given("partitions")
             results.add_pairs(kind, self.reconstructor.pairs(self.data, kind, **options))
             yield results.saved[-1]
-        draw(config.output / FIGURE, self.summaries, self.truth, self.experiment, overwrite)
+        self.kept = results.kept
+        self.removed = [path for path in self.removed if not path.exists()]
+        self.draw(config.output / FIGURE, overwrite)
+
+    def draw(self, path: Path, overwrite: bool = False) -> None:
+        labels = {"simulated": self.simulated, "blind": self.config.run.blind is not None}
+        draw(path, self.summaries, self.truth, self.experiment, overwrite, **labels)
+
+    def _clear(self, name: str, keys: dict[str, str]) -> None:
+        """Before this estimate is saved: its earlier files, and those of other inputs."""
+        folder = self.config.output
+        (folder / FIGURE).unlink(missing_ok=True)
+        for other in ESTIMATORS:
+            self.removed += clear_estimator(folder, other, None if other == name else keys[other])
 
     def resolved_config(self) -> dict[str, Any]:
         """The config with the preset, the defaults and what the files said filled in."""
@@ -181,7 +235,7 @@ class Reconstruction:
         self, kappa: Tensor, alm_file: Path, map_file: Path | None, cards: dict[str, Any], overwrite: bool
     ) -> None:
         quantity = ("kappa", "L (L + 1) phi / 2, not filtered")
-        cards = {"CREATOR": f"torchlens {__version__}", "QUANTITY": quantity} | cards
+        cards = self._origin | {"QUANTITY": quantity} | cards
         shared: dict[str, Any] = {"names": ["KAPPA"], "units": "", "frame": self.frame, "pixel_window": False}
         shared |= {"shrink": self.config.shrink, "overwrite": overwrite}
         write_alm(alm_file, kappa, cards=cards | {"LMAX": lmax_of(kappa)}, **shared)
@@ -201,14 +255,11 @@ class Reconstruction:
             return found
         return {"observed": modes.power(), "residual": modes.power(delensed.b_template)} | found
 
-    def _write_delensed(self, name: str, delensed: Delensed, overwrite: bool) -> None:
+    def _write_delensed(self, name: str, delensed: Delensed, key: dict[str, Any], overwrite: bool) -> None:
         contents = {"delensed": {"T": delensed.t, "E": delensed.e}, "b_template": {"B": delensed.b_template}}
         for kind, path in delensing_files(self.config, name).items():
-            fields = {key: alm for key, alm in contents[kind].items() if alm is not None}
-            cards: dict[str, Any] = {
-                "CREATOR": f"torchlens {__version__}",
-                "ESTIMATE": (name, "the estimator"),
-            }
+            fields = {field: alm for field, alm in contents[kind].items() if alm is not None}
+            cards = self._origin | key | {"ESTIMATE": (name, "the estimator")}
             cards["QUANTITY"] = (kind, "beam-free, Wiener-filtered")
             if delensed.b_template is not None:
                 cards["LMIN_B"] = (delensed.lmin_b, "the data's B modes below this took no part")
@@ -219,6 +270,10 @@ class Reconstruction:
             }
             alm = torch.stack(list(fields.values()))
             write_alm(path, alm, names=list(fields), cards=cards, overwrite=overwrite, **labels)
+
+    @property
+    def _origin(self) -> dict[str, Any]:
+        return {"CREATOR": f"torchlens {__version__}", **(SIMULATED if self.simulated else {})}
 
     @cached_property
     def _sampler(self) -> Sampler:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from torchlens.analysis.outputs import BANDPOWERS, MAPS, REPORT
 from torchlens.bandpowers.result import BandPowers, Measurement, read_bandpowers
 from torchlens.errors import InputError
 from torchlens.writing import PathLike, atomic
 
-BANDPOWERS, MAPS, REPORT = "bandpowers.h5", "maps", "report.html"
 # A test fails if so small a PTE, or one so near 1, comes up.
 UNLIKELY = 0.005
 TERMS = {
@@ -41,7 +41,10 @@ def finished_run(folder: PathLike) -> tuple[Path, Measurement]:
 
 def report(folder: PathLike) -> Path:
     """Write the tables and `report.html` from the `bandpowers.h5` in a run's folder. Returns the page."""
-    folder, result = finished_run(folder)
+    return write_report(*finished_run(folder))
+
+
+def write_report(folder: Path, result: Measurement) -> Path:
     for name in result.estimators:
         _write(folder / f"bandpowers_{name}.txt", _text_table(result, name))
     _write(folder / REPORT, _page(result, folder))
@@ -54,7 +57,7 @@ def _write(path: Path, text: str) -> None:
 
 
 def _terms(result: Measurement, bands: BandPowers) -> dict[str, NDArray]:
-    """Lensing adds to the CMB's power, so the data's RDN0 would undo the blinding, and so would raw."""
+    """A blinded result holds only stand-ins for the data's raw spectrum and RDN0."""
     hidden = ("raw", "rdn0") if result.blinded else ()
     return {term: getattr(bands, term) for term in TERMS if term not in hidden}
 
@@ -68,6 +71,8 @@ def _text_table(result: Measurement, name: str) -> str:
         columns |= {"curl": result.curls[name].values, "curl_error": result.curls[name].sigma}
     lines = ["#" + " ".join(f"{title:>14}" for title in columns)[1:]]
     lines.append(f"# {'BLINDED ' * result.blinded}{name} band powers of [L(L+1)]^2 C_L / 4; run {result.key}")
+    if result.simulated:
+        lines.append("# The data are SIMULATED.")
     if result.shrink > 1:
         lines.append(f"# Multipoles and powers are those of a sky shrunk by {result.shrink}.")
     lines += [" ".join(f"{value:14.8g}" for value in row) for row in zip(*columns.values(), strict=True)]

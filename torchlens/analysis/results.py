@@ -1,8 +1,7 @@
 """The result file, `reconstruction.h5`: writing it one estimate at a time, and reading it."""
 
 import json
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from torchlens import ESTIMATORS, __version__
+from torchlens.bandpowers.result import names_no_splits
 from torchlens.errors import InputError
 from torchlens.estimators.estimate import Delensed, Estimate, Iteration, Pairs
 from torchlens.hdf5 import opened_hdf5
@@ -34,14 +34,32 @@ class Results:
     pairs: dict[str, Pairs]
     # Of each estimator that delensed B: the `observed`, `residual` and `predicted` C_l.
     b_power: dict[str, dict[str, NDArray]] = field(default_factory=dict)
+    simulated: bool = False  # whether the data are known to be a simulation
 
 
 class ResultFile:
-    """Each addition replaces the file with a whole copy, so it always holds just what has finished."""
+    """Each addition replaces the file with a whole copy, so it always holds just what has finished.
 
-    def __init__(self, path: Path, config: dict[str, Any], overwrite: bool) -> None:
+    `keys` has a digest of the inputs of each group that there could be. With `overwrite`, an earlier
+    file's groups that have these keys stay until they are made again. Its others go with the first addition.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        config: dict[str, Any],
+        overwrite: bool,
+        keys: Mapping[str, str] | None = None,
+        simulated: bool = False,
+    ) -> None:
         self.path, self.config, self.overwrite = path, config, overwrite
+        self.keys, self.simulated = keys or {}, simulated
         self.saved: list[str] = []
+        self.kept: list[str] = []  # of the earlier file
+        with suppress(OSError, KeyError), opened_hdf5(path) as file:  # there may be none, or a damaged one
+            self.kept = [
+                name for name, key in self.keys.items() if name in file and file[name].attrs.get("key") == key
+            ]
 
     def add_estimate(self, name: str, estimate: Estimate) -> None:
         with self._new_group(name) as group:
@@ -66,15 +84,23 @@ class ResultFile:
 
     @contextmanager
     def _new_group(self, name: str) -> Iterator[Any]:
-        with atomic(self.path, self.overwrite or bool(self.saved)) as partial:
-            if self.saved:
-                shutil.copyfile(self.path, partial)
+        kept = [other for other in self.kept if other != name]
+        with (
+            atomic(self.path, self.overwrite or bool(self.saved)) as partial,
             # Nobody else has this copy, and many cluster file systems cannot lock.
-            with h5py.File(partial, "a", locking=False) as file:
-                file.attrs.update(
-                    format_version=FORMAT_VERSION, version=__version__, config=json.dumps(self.config)
-                )
-                yield file.create_group(name)
+            h5py.File(partial, "w", locking=False) as file,
+        ):
+            file.attrs.update(format_version=FORMAT_VERSION, version=__version__)
+            file.attrs.update(config=json.dumps(self.config), simulated=self.simulated)
+            for held in (*kept, *self.saved):
+                if held not in file:  # a delensed group comes with its estimator's
+                    with opened_hdf5(self.path) as earlier:
+                        earlier.copy(held, file, held)
+            group = file.create_group(name)
+            if name in self.keys:
+                group.attrs["key"] = self.keys[name]
+            yield group
+        self.kept = kept
         self.saved.append(name)
 
 
@@ -98,9 +124,10 @@ def read_results(path: PathLike) -> Results:
                 f"Its format version is {found}, and this torchlens reads version {FORMAT_VERSION}."
             )
         groups = {estimator: file[estimator] for estimator in ESTIMATORS if estimator in file}
+        config = json.loads(file.attrs["config"])
         return Results(
             file.attrs["version"],
-            json.loads(file.attrs["config"]),
+            config,
             {estimator: group.attrs["normalisation"] for estimator, group in groups.items()},
             {estimator: _read(group) for estimator, group in groups.items()},
             {kind: _read_pairs(group) for kind, group in file.get("pairs", {}).items()},
@@ -109,6 +136,7 @@ def read_results(path: PathLike) -> Results:
                 for estimator, group in groups.items()
                 if "delensed/b_power" in group
             },
+            bool(file.attrs.get("simulated", names_no_splits(config))),
         )
 
 

@@ -1,6 +1,7 @@
 """Simulated splits as files, and finding their true convergence again."""
 
 import hashlib
+import itertools
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from torchlens.model.experiment import Experiment
 from torchlens.model.simulation import Sky
 
 SKY_CARD = "SKYID"  # the same in the splits of one simulated sky and in its truth
+SIMULATED: dict[str, Any] = {"SIMDATA": (True, "made from simulated data")}
 
 
 def write_simulation(config: Config, overwrite: bool = False) -> list[Path]:
@@ -47,6 +49,7 @@ def write_simulation(config: Config, overwrite: bool = False) -> list[Path]:
         kappa = sky.kappa.numpy(force=True)
         cards = {
             "CREATOR": f"torchlens {__version__}",
+            **SIMULATED,
             "SEED": config.simulation.seed,
             SKY_CARD: (hashlib.sha256(kappa.tobytes()).hexdigest()[:16], "shared with the true convergence"),
         }
@@ -78,6 +81,11 @@ def _skies(config: Config) -> Iterator[tuple[Sky, Experiment, str | None]]:
         yield sky, channels.weights.channels[name], channels.frame
 
 
+def is_simulated(config: Config) -> bool:
+    """Whether the data are simulated here, or any split is one that `write_simulation` made."""
+    return not config.split_files or any(map(_sky_of, config.split_files))
+
+
 def stored_truth(config: Config) -> Tensor | None:
     """The true convergence, if `write_simulation` made it together with the config's splits."""
     path = config.output / TRUTH
@@ -96,6 +104,7 @@ def _sky_of(path: Path) -> str | None:
 
     try:
         with fits.open(path) as hdus:
-            return hdus[-1].header.get(SKY_CARD)
+            cards = (hdu.header.get(SKY_CARD) for hdu in itertools.islice(hdus, 2))
+            return next(filter(None, cards), None)
     except OSError:  # not FITS
         return None

@@ -27,6 +27,7 @@ class Exported:
     n_samples: int  # of a raw covariance; 0 if it is conditioned
     obstacle: str  # why the prediction has no corrections, if it has none
     prediction: Prediction
+    simulated: bool = False
 
     def save(self, path: Path) -> None:
         table: dict[str, Any] = {"format_version": FORMAT_VERSION} | vars(self) | vars(self.prediction)

@@ -92,10 +92,12 @@ class Measurement:
     curls: dict[str, BandPowers] = field(default_factory=dict)
     normalisation: dict[str, NDArray] = field(default_factory=dict)  # the Monte Carlo factor at each L
     # The MAP's distance to its maximum before each step, `(skies, maps, steps)`, with the data first.
+    # Theirs is NaN if they are blinded.
     convergence: dict[str, NDArray] = field(default_factory=dict)
     noise_colour: NDArray | None = None  # the measured noise power over the model's, `(components, l)`
     # The fiducial spectra, the isotropic noise and the estimators' settings, for the likelihood.
     model: dict[str, Any] = field(default_factory=dict)
+    simulated: bool = False  # whether the data are known to be a simulation
 
     @property
     def has_rdn0(self) -> bool:
@@ -122,9 +124,17 @@ def read_bandpowers(path: PathLike) -> Measurement:
         for kind in ("estimators", "curls"):
             table[kind] = {estimator: BandPowers(**terms) for estimator, terms in table[kind].items()}
         table["config"] = json.loads(table["config"])
+        table.setdefault("simulated", names_no_splits(table["config"]))
         return Measurement(
             **{item.name: table[item.name] for item in fields(Measurement) if item.name in table}
         )
+
+
+def names_no_splits(config: dict[str, Any]) -> bool:
+    """Of a stored config. It is all that a file without `simulated` says of that."""
+    return not any(
+        table.get("splits") for table in (config.get("data", {}), *config.get("channels", {}).values())
+    )
 
 
 def _write(group: Any, table: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -47,13 +48,22 @@ def plain_errors() -> Iterator[None]:
     except KeyboardInterrupt:
         _fail("Interrupted.", 128 + signal.SIGINT)
     except (TorchlensError, OSError) as error:
-        _fail(str(error))
+        _fail(str(error).strip() or f"{_where(error)}{type(error).__name__}, with no further message.")
     except MemoryError:
         _fail(LESS_MEMORY)
     except RuntimeError as error:  # torch has a class of its own only for a GPU's memory
         if not any(words in str(error) for words in ("out of memory", "DefaultCPUAllocator")):
             raise
         _fail(LESS_MEMORY)
+
+
+def _where(error: BaseException) -> str:
+    """The task or the library in which an error without a message arose."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return (
+        "".join(f"{note} " for note in getattr(error, "__notes__", ()))
+        + f"{frame.f_globals['__name__']} raised "
+    )
 
 
 def _version(asked: bool) -> None:
@@ -80,7 +90,6 @@ def demo(
 ) -> None:
     """Reconstruct a small simulated sky with all four estimators."""
     from torchlens.analysis.config import parse_config
-    from torchlens.analysis.figure import draw
     from torchlens.analysis.outputs import require_writable, unused
     from torchlens.analysis.reconstruction import Reconstruction
     from torchlens.cli import show
@@ -95,7 +104,7 @@ def demo(
         for name in config.estimators:
             work.estimate(name)
     show.correlations(work)
-    draw(figure := unused(figure), work.summaries, work.truth, work.experiment)
+    work.draw(figure := unused(figure))
     show.written([figure])
 
 
@@ -109,19 +118,15 @@ def init(preset: Annotated[str, typer.Argument(help=", ".join(PRESET_NAMES))], s
 @app.command()
 @plain_errors()
 def check(config: ConfigFile, device: Device = None) -> None:
-    """Read all inputs, and estimate memory and time."""
+    """Read all inputs, say whether `reconstruct` and `run` take them, and estimate memory and time."""
+    from torchlens.analysis.check import Check
     from torchlens.analysis.config import load_config
-    from torchlens.analysis.outputs import reconstruction_files, require_writable
-    from torchlens.analysis.reconstruction import Reconstruction
     from torchlens.cli import show
 
-    settings = load_config(config, device=device)
-    outputs = reconstruction_files(settings)
-    require_writable(outputs, overwrite=True)
     with progress_bars():
-        work = Reconstruction(settings)
-    show.inputs(work)
-    show.cost(work, [path for path in outputs if path.exists()])
+        found = Check(load_config(config, device=device))
+    show.inputs(found.work)
+    show.cost(found)
 
 
 @app.command()
@@ -156,3 +161,4 @@ def reconstruct(config: ConfigFile, overwrite: Overwrite = False, device: Device
             show.saved(work, name)
     show.correlations(work)
     show.written(outputs)
+    show.earlier(work)

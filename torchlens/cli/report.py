@@ -35,6 +35,8 @@ def export(folder: Folder, estimator: Estimators = None, overwrite: Overwrite = 
     written(paths)
     likelihoods = [read_exported(path) for path in paths[1::2]]
     say(f"\nThe band powers are {'BLINDED' if likelihoods[0].blinded else 'not blinded'}.")
+    if likelihoods[0].simulated:
+        say("They are of SIMULATED data.")
     if likelihoods[0].n_samples:
         say("The covariance is raw, with no Hartlap factor. The likelihood is Sellentin and Heavens'.")
     else:

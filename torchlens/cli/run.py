@@ -7,7 +7,6 @@ from torchlens.cli.tasks import Scheduler, Shard, Workers, parse_shard
 from torchlens.progress import progress_bars
 
 if TYPE_CHECKING:
-    from torchlens.analysis.run import Run
     from torchlens.bandpowers.result import Measurement
 
 
@@ -22,7 +21,7 @@ def run(
 ) -> None:
     """From splits to debiased band powers, with a covariance. A rerun resumes."""
     from torchlens.analysis.config import load_config
-    from torchlens.analysis.report import BANDPOWERS, MAPS, REPORT
+    from torchlens.analysis.outputs import BANDPOWERS, MAPS, REPORT
     from torchlens.analysis.run import Run
     from torchlens.cli import show
 
@@ -30,7 +29,7 @@ def run(
     with progress_bars():
         work = Run(settings)
         show.inputs(work.work)
-        _show_plan(work)
+        show.plan(work)
         result = work.execute(workers, scheduler, share)
     if result is None:
         show.say("This shard is done. Once all are, run again without --shard to collect the results.")
@@ -42,20 +41,6 @@ def run(
     )
 
 
-def _show_plan(work: "Run") -> None:
-    from rich.filesize import decimal
-
-    from torchlens.cli.show import say
-
-    job, (total, more) = work.job, work.disk()
-    noise = "noise from the splits' differences" if job.measured_noise else "the experiment's noise"
-    source = "of your own" if job.user.exist else f"with {noise}"
-    say(f"Simulations  {work.config.run.simulations} {source}; {job.draws} for RDN0")
-    say(
-        f"Disk         about {decimal(total)} in {work.config.output}, {decimal(more)} of it still to write\n"
-    )
-
-
 def _show_result(result: "Measurement") -> None:
     from torchlens.cli.show import say, table
 
@@ -64,5 +49,6 @@ def _show_result(result: "Measurement") -> None:
         ptes = [f"{bands.pte:.3f}" if bands else "" for bands in (result[name], curl)]
         return [name, f"{amplitude:.4f} +- {error:.4f}", *ptes]
 
-    say(f"{len(result.multipoles)} {'BLINDED ' * result.blinded}band powers against the fiducial spectrum")
+    kind = f"{'BLINDED ' * result.blinded}band powers{' of SIMULATED data' * result.simulated}"
+    say(f"{len(result.multipoles)} {kind} against the fiducial spectrum")
     table(["estimator", "amplitude", "PTE", "curl PTE"], map(row, result.estimators))

@@ -3,19 +3,26 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, fields
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Table
 
 from torchlens.analysis.channels import Channels
 from torchlens.analysis.figure import band_means
-from torchlens.analysis.outputs import RESULTS
+from torchlens.analysis.outputs import RESULTS, reconstruction_files
 from torchlens.analysis.reconstruction import Reconstruction
+from torchlens.cli.tasks import duration
 from torchlens.estimators.estimate import Iteration
 from torchlens.model.experiment import ARCMIN
 from torchlens.sphere.memory import GIB, free_memory
+
+if TYPE_CHECKING:
+    from torchlens.analysis.check import Check
+    from torchlens.analysis.run import Run
 
 NOISE_MISMATCH = 1.3  # a filter this far from the measured level loses precision
 
@@ -49,6 +56,8 @@ def inputs(work: Reconstruction) -> None:
         _line(
             "Small sky", f"shrunk by {config.shrink}: only for splits simulated that way, never for real ones"
         )
+    if work.simulated:
+        _line("Data", "SIMULATED" + ("" if config.split_files else ", since the config names no `splits`"))
     if work.channels is not None:
         coadd(work.channels)
     for index, (source, description) in enumerate(work.descriptions.items()):
@@ -95,15 +104,38 @@ def _noise(label: str, assumed_levels: dict[str, float], levels: dict[str, float
         _line(f"{label} {field}", text)
 
 
-def cost(work: Reconstruction, existing: Sequence[Path]) -> None:
-    config, device = work.config, work.reconstructor.engine.device
-    needs = work.reconstructor.cost(work.data, config.estimators, pairs=config.pairs)
+def cost(found: "Check") -> None:
+    config, work = found.config, found.work
+    device = work.reconstructor.engine.device
+    needed, free = work.reconstructor.cost(work.data, config.estimators).memory, free_memory(device)
     _line("Estimators", ", ".join(config.estimators) + (", and pairs" if config.pairs else ""))
-    free = free_memory(device) / GIB
-    _line("Memory", f"about {needs.memory / GIB:.2f} GiB on {device}, where {free:.1f} GiB are free")
-    time = f"{needs.seconds:.0f} s" if needs.seconds < 120 else f"{needs.seconds / 60:.0f} min"
-    _line("Time", f"roughly {time}, scaled from one timed transform")
-    _line("Output", f"{config.output}{'; it has results already, so pass --overwrite' if existing else ''}")
+    _line("Memory", f"about {needed / GIB:.2f} GiB on {device}, where {free / GIB:.1f} GiB are free")
+    times = " and ".join(f"{duration(seconds)} for `{name}`" for name, seconds in found.seconds().items())
+    _line("Time", f"roughly {times}, on one device, scaled from one timed transform")
+    taken = any(path.exists() for path in reconstruction_files(config))
+    _line(
+        "Output",
+        f"{config.output}{'; it has results already, so pass --overwrite to `reconstruct`' if taken else ''}",
+    )
+    if found.run is not None:
+        plan(found.run)
+    for name, error in found.refusals.items():
+        say(f"\n`{name}` would refuse this config: {error}")
+
+
+def plan(run: "Run") -> None:
+    job, (total, more) = run.job, run.disk()
+    noise = "noise from the splits' differences" if job.measured_noise else "the experiment's noise"
+    source = "of your own" if job.user.exist else f"with {noise}"
+    _line("Simulations", f"{run.config.run.simulations} {source}; {job.draws} for RDN0")
+    _line("Disk", f"about {decimal(total)} in {run.config.output}, {decimal(more)} of it still to write\n")
+
+
+def earlier(work: Reconstruction) -> None:
+    if work.kept:
+        say(f"Kept {', '.join(work.kept)}, of the same inputs")
+    for path in work.removed:
+        say(f"Removed {path}, of an earlier reconstruction")
 
 
 def saved(work: Reconstruction, name: str) -> None:
@@ -112,6 +144,8 @@ def saved(work: Reconstruction, name: str) -> None:
     say(f"{name}: saved in {work.config.output / RESULTS}{took}")
     if summary is None and work.data.n_splits < 4:
         say(f"{name}: no spectrum, since a cross-only spectrum needs four splits")
+    if work.config.run.blind is not None:  # the steps and the B power follow the lensing amplitude
+        return
     if summary is not None and summary.history:
         table([item.name.replace("_", " ") for item in fields(Iteration)], map(_step, summary.history))
     if work.b_power.get(name):
@@ -145,7 +179,7 @@ def correlations(work: Reconstruction) -> None:
         for name, s in work.summaries.items()
         if s.correlation is not None
     }
-    if not means:
+    if not means or work.config.run.blind is not None:
         return
     multipole = "L" if shrink == 1 else f"{shrink} L"
     say(f"Correlation with the true convergence, in bands of {multipole}")

@@ -52,7 +52,7 @@ def status(
     found = read_status(store)
     width = max(map(len, ["Time left", *found.kinds])) + 2
     lines = [
-        (name, f"{len(k.seconds)}/{k.total}" + (f", {_duration(fmean(k.seconds))} each" if k.seconds else ""))
+        (name, f"{len(k.seconds)}/{k.total}" + (f", {duration(fmean(k.seconds))} each" if k.seconds else ""))
         for name, k in found.kinds.items()
     ]
     waste = f", of which {decimal(found.stale)} are stale (--prune deletes them)" if found.stale else ""
@@ -64,18 +64,18 @@ def status(
 def _state(found: "Status") -> str:
     if found.silences:
         runs = "a run" if len(found.silences) == 1 else f"{len(found.silences)} runs"
-        return f"{runs} at work, last seen {_duration(found.silences[0])} ago"
+        return f"{runs} at work, last seen {duration(found.silences[0])} ago"
     return "stopped; run again to resume" if any(k.left for k in found.kinds.values()) else "all tasks done"
 
 
 def _left(found: "Status") -> str:
     if not found.seconds_left:
         return "unknown until a task of each kind has finished" if found.untimed else "none"
-    text = f"about {_duration(found.seconds_left)}, at {found.concurrency:.1f} tasks at once"
+    text = f"about {duration(found.seconds_left)}, at {found.concurrency:.1f} tasks at once"
     return f"{text}, plus {', '.join(found.untimed)} (not timed yet)" if found.untimed else text
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.{int(seconds < 10)}f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

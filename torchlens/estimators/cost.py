@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from torchlens.estimators.mean_field import Estimators
 from torchlens.estimators.recipe import COARSE_GRID, PAPER_STEPS
 from torchlens.estimators.settings import Settings
+from torchlens.estimators.split_algebra import Subset, subsets
 from torchlens.model.experiment import Experiment
 from torchlens.model.fields import by_spin
 from torchlens.sphere import Engine, n_alm
@@ -25,6 +26,7 @@ MAP_STEPS = {
     ("TP", True): 25,
 }
 QE_STEPS = {"P": 15, "T": 35, "TP": 40}
+ROUGH = 0.6  # the share of those steps that a filter takes where simulations calibrate it
 
 
 @dataclass(frozen=True)
@@ -57,39 +59,81 @@ def estimate_memory(
     return reals * engine.real.itemsize + engine.workspace(rings, lmax)
 
 
+class Timings:
+    """Seconds, scaled from one ring transform, and one weighting by the noise, timed on this machine."""
+
+    def __init__(self, estimators: Estimators, n_splits: int) -> None:
+        noise, settings = estimators.posterior.noise, estimators.posterior.settings
+        engine, experiment = noise.engine, noise.experiment
+        self.estimators, self.n_splits = estimators, n_splits
+        alm = engine.zeros((1, len(noise.components)), noise.lmax) + 1
+        rings = engine.rings(engine.lensing_grid(int(COARSE_GRID * settings.lmax_unlensed)), noise.lmax)
+        twins = 1 if settings.cleaned is None else 2
+        self._transform = twins * _timed(lambda: by_spin(rings.synthesis, alm, noise.components))
+        weighing = twins * _timed(lambda: noise.weigh(alm))
+        self._filter = 0.0  # the QE's, of one split
+        if experiment.pixel_filter:
+            weighing += 2 * self._transform
+            self._filter = QE_STEPS[experiment.fields] * weighing
+        self._observe = weighing + (0 if noise.pixels is None else 2 * self._transform)
+        self._cg_step = 4.5 * self._transform + weighing
+        self._cg_steps = MAP_STEPS[experiment.fields, experiment.pixel_filter]
+
+    def reconstruction(self, names: Sequence[str], pairs: Sequence[Subset]) -> float:
+        """One map of each estimator, and the cross-only estimates of these `pairs` or halves."""
+        total = sum(self._estimate(name, self.n_splits if name.endswith("cross") else 1) for name in names)
+        for kind in {name.removesuffix("-cross") for name in names}:
+            total += sum(self._estimate(kind, len(subset)) for subset in pairs)
+        if self.estimators.anisotropic:
+            skies = 2 * self.estimators.map_sims * sum(name.startswith("map") for name in names)
+            total += skies * (self._estimate("map", 1) + self._lensed_sky)
+        return total + self._mean_fields(names)
+
+    def run(
+        self, subsets: Mapping[str, Collection[Subset]], steps: int | None, skies: int, draws: int, n1: int
+    ) -> float:
+        """Of all its tasks. `subsets` has those from which each estimator's spectrum is made."""
+        rough = ROUGH * self._filter
+        sky, draw = self._lensed_sky + self.n_splits * self._observe, 0.0
+        if any(name.endswith("cross") for name in subsets):
+            sky += self.n_splits * rough
+        for name, chosen in subsets.items():
+            cross, iterative = name.endswith("cross"), name.startswith("map")
+            solve = self._cg_steps * self._cg_step if iterative else rough
+            for subset in chosen:
+                sky += self._estimate(name, len(subset) if cross else 1, steps, filtered=cross)
+                if iterative or (draws and not cross):  # the sky's own filtered spectra
+                    sky += solve
+            # Two partners are observed and filtered, and four gradients made, for each side of the spectrum.
+            partner = self._observe + solve + (self._cg_step if iterative else 0)
+            draw += (2 if cross else 1) * (2 * partner + 4 * 4 * self._transform)
+        total = (skies + 1) * sky + ((skies + draws) * draw if draws else 0)
+        if any(name.startswith("qe") for name in subsets):
+            total += n1 * (3 * (self._lensed_sky + self._observe + rough) + 4 * 4 * self._transform)
+        return total + self._mean_fields(subsets)
+
+    def _estimate(self, name: str, legs: int, steps: int | None = None, filtered: bool = False) -> float:
+        """`filtered` legs have been through the QE's filter already."""
+        total = legs * (4 * self._transform + (0 if filtered else self._filter)) + 2 * self._transform
+        if name.startswith("map"):
+            steps = steps or PAPER_STEPS
+            total += (
+                legs * (self._cg_steps + steps) * self._cg_step + steps * (5 * legs + 4) * self._transform
+            )
+        return total
+
+    def _mean_fields(self, names: Iterable[str]) -> float:
+        """The QE's: one for the co-add, and one for the cross-only estimators."""
+        kinds = {name.endswith("cross") for name in names if self.estimators.anisotropic}
+        return len(kinds) * self.estimators.sims * (self._estimate("qe", 1) + self._lensed_sky)
+
+    @property
+    def _lensed_sky(self) -> float:
+        return 10 * self._transform
+
+
 def seconds_needed(estimators: Estimators, n_splits: int, names: list[str], pairs: bool) -> float:
-    """Scaled from one ring transform, and one weighting by the noise, timed on this machine."""
-    noise, settings = estimators.posterior.noise, estimators.posterior.settings
-    engine, experiment = noise.engine, noise.experiment
-    alm = engine.zeros((1, len(noise.components)), noise.lmax) + 1
-    rings = engine.rings(engine.lensing_grid(int(COARSE_GRID * settings.lmax_unlensed)), noise.lmax)
-    transform = _timed(lambda: by_spin(rings.synthesis, alm, noise.components))
-    weighing = _timed(lambda: noise.weigh(alm)) + 2 * transform * experiment.pixel_filter
-
-    def qe(legs: int) -> float:
-        return (
-            legs * (4 * transform + experiment.pixel_filter * QE_STEPS[experiment.fields] * weighing)
-            + 2 * transform
-        )
-
-    def maximum(legs: int) -> float:
-        steps = MAP_STEPS[experiment.fields, experiment.pixel_filter] + PAPER_STEPS
-        return (
-            qe(legs) + legs * steps * (4.5 * transform + weighing) + PAPER_STEPS * (5 * legs + 4) * transform
-        )
-
-    jobs = [(name.startswith("map"), name.endswith("cross")) for name in names]
-    total = sum((maximum if iterative else qe)(n_splits if cross else 1) for iterative, cross in jobs)
-    if pairs:
-        total += math.comb(n_splits, 2) * sum(
-            (maximum if kind else qe)(2) for kind in {job[0] for job in jobs}
-        )
-    if estimators.anisotropic:
-        total += len({cross for _, cross in jobs}) * estimators.sims * (qe(1) + 10 * transform)
-        total += (
-            sum(iterative for iterative, _ in jobs) * estimators.map_sims * 2 * (maximum(1) + 10 * transform)
-        )
-    return total * (1 if settings.cleaned is None else 2)
+    return Timings(estimators, n_splits).reconstruction(names, subsets(n_splits, None) if pairs else [])
 
 
 def _timed(work: Callable[[], Tensor]) -> float:
