@@ -22,9 +22,10 @@ def with_simulated_errors(debias: Callable[[Spectra], BandPowers], spectra: Spec
     bands, count = debias(spectra), len(spectra.data_draws)
     if not count:
         return bands
-    # Draw i of the data shares `C(ss')` with that of sky i, and has a `C(ds)` of its own: the next sky's.
+    # Draw i of the data shares `C(ss')` with that of sky i. For its `C(ds)` it takes the next sky's, less
+    # the scatter that comes from that sky's spectra, since the data are the same in every draw.
     rows = np.arange(count) % len(spectra.sky_draws)
-    mixed = np.roll(spectra.sky_draws[:, 0] / np.where(spectra.realised > 0, spectra.realised, 1), -1, 0)
+    mixed = np.roll(spectra.sky_draws[:, 0] - (spectra.realised - spectra.realised.mean(0)), -1, 0)
     stand_in = debias(replace(spectra, data_draws=np.stack([mixed[rows], spectra.sky_draws[rows, 1]], 1)))
     return replace(bands, errors=stand_in.errors, covariance=stand_in.covariance)
 
