@@ -18,7 +18,9 @@ PAIRS = ("tt", "ee", "bb", "te")
 
 def path(name):
     if not (FOLDER / name).exists():
-        pytest.skip(f"{name} is not in {FOLDER}; set TORCHLENS_REFERENCE")
+        # Whoever names the folder, as CI does, expects the comparison to be made.
+        stop = pytest.fail if "TORCHLENS_REFERENCE" in os.environ else pytest.skip
+        stop(f"{name} is not in {FOLDER}; set TORCHLENS_REFERENCE to the folder that has it")
     return FOLDER / name
 
 
