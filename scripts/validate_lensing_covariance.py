@@ -46,7 +46,9 @@ def compare(simulations, fiducial, gaussian, multipoles, samples, trials):
     random, bins, found = np.random.default_rng(0), len(truth), []
     for _ in range(trials):
         raw = np.cov(root @ random.standard_normal((bins, samples)))
-        matrices = [condition_lensing(raw, samples, gaussian, multipoles, scheme) for scheme in SCHEMES]
+        matrices = [
+            condition_lensing(raw, samples, gaussian, multipoles, scheme, fiducial) for scheme in SCHEMES
+        ]
         matrices.insert(1, raw * (samples - 1) / (samples - bins - 2))
         weights = np.array([np.linalg.solve(matrix, fiducial) for matrix in matrices])
         fisher = weights @ fiducial

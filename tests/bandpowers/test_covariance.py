@@ -71,7 +71,7 @@ def test_the_default_uses_auto_spectra_only_if_they_explain_the_scatter(survey):
     cross, simulations = survey
     assert bp.measure(cross, simulations, CENTRES, NAMES).covariance().scheme == "deep-auto"
     without = bp.measure(cross * (1 - np.eye(12))[..., None, None], simulations, CENTRES, NAMES)
-    assert without.covariance().scheme == "deep"
+    assert without.covariance().scheme.removesuffix("+modes") == "deep"
     with pytest.raises(tl.InputError, match="auto-spectra"):
         without.covariance("deep-auto")
     uneven = draw(np.random.default_rng(3), 30, noise_weight=2.0 * (np.arange(100) < 25))

@@ -3,6 +3,7 @@ import pytest
 
 from torchlens.bandpowers.lensing_covariance import DEFAULT, SCHEMES, condition_lensing
 from torchlens.errors import InputError
+from torchlens.model.theory import Theory
 
 
 @pytest.mark.parametrize("scheme", SCHEMES[1:])
@@ -32,6 +33,22 @@ def test_the_default_reports_the_amplitudes_true_scatter(neighbours, far):
     assert np.mean(actual) < 1.15 * ideal  # the raw matrix gives 2
     # Smooth modes may only add variance, so where there are none the error is a little too wide.
     assert 0.97 < np.sqrt(np.mean(reported) / np.mean(actual)) < 1.1
+
+
+@pytest.mark.parametrize("with_n0", [False, True])
+def test_the_default_keeps_a_calibration_mode(with_n0):
+    random, edges = np.random.default_rng(0), np.geomspace(20, 3000, 26)
+    ell = np.round((edges[1:] + edges[:-1]) / 2)
+    signal = Theory.planck2018().phi[ell.astype(int)] * (ell * (ell + 1)) ** 2 / 4
+    total = signal + 5e-8 * (1 + (ell / 1500) ** 2)
+    gaussian, mode = 10 * total**2 / np.diff(edges**2), 0.03 * total if with_n0 else 0.1 * signal
+    root = np.linalg.cholesky(np.diag(gaussian) + np.outer(mode, mode))
+    ideal, found = 1 / np.linalg.norm(np.linalg.solve(root, signal)), []
+    for _ in range(30):
+        raw = np.cov(root @ random.standard_normal((25, 50)))
+        weights = np.linalg.solve(condition_lensing(raw, 50, gaussian, ell), signal)
+        found.append([(weights @ signal) ** -0.5, np.linalg.norm(weights @ root) / (weights @ signal)])
+    np.testing.assert_allclose(np.mean(found, axis=0), ideal, rtol=0.08)
 
 
 def test_mismatched_bins_are_refused():

@@ -28,12 +28,29 @@ def test_every_format_gives_the_same_covariance(run):
             np.testing.assert_allclose(saved["band_powers"], measured.band_powers[1])
     assert "exists already" in run(f"covariance estimate all.npz {OPTIONS}", fails=True)
     assert "no weight" in run(f"covariance estimate all.npz {OPTIONS} -o noise.npz")
-    run(f"covariance condition covariance.npz:raw {OPTIONS} -o moderate.npz")
+    run(f"covariance condition covariance.npz:raw {OPTIONS} --scheme moderate -o moderate.npz")
     with np.load("moderate.npz") as saved:
         np.testing.assert_allclose(saved["covariance"], measured.covariance("moderate").matrix, 1e-6)
     run("covariance analytic l.txt l.txt l.txt -o analytic.npz")
     with np.load("analytic.npz") as saved:
         np.testing.assert_allclose(saved["covariance"], np.diag(8 * CENTRES))
+
+
+def test_condition_keeps_a_sound_matrix_and_takes_the_bins_of_each_spectrum(run):
+    np.savetxt("shared.txt", np.eye(12) + 0.5)
+    assert "kept as it is" in run("covariance condition shared.txt --bins 600:1200:50")
+    with np.load("covariance.npz") as saved:
+        assert saved["inverse"].sum() ** -0.5 == pytest.approx(0.764, abs=1e-3)
+    np.savetxt("unequal.txt", np.diag(np.arange(1, 12)))
+    np.savetxt("all.txt", np.r_[CENTRES[1:4], CENTRES[:4], CENTRES[:4]])
+    line = f"covariance condition unequal.txt --spectra {NAMES} --keep EE,TT --overwrite"
+    for bins in ("--bins 350:500:50 --bins 300:500:50 --bins 300:500:50", "--bins all.txt"):
+        run(f"{line} {bins}")
+        with np.load("covariance.npz") as saved:
+            assert saved["covariance"].diagonal().tolist() == [8, 9, 10, 11, 1, 2, 3]
+            assert saved["multipoles"].tolist() == [325, 375, 425, 475, 375, 425, 475]
+            assert saved["bins"].tolist() == [4, 3]
+    assert "give those of each" in run(f"{line} --bins 300:500:50", fails=True)
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,15 @@ class Study:
         centres, powers, signal = self.survey.bins.centres, found["band_powers"], found["signal"]
         return {
             case: SplitEstimate(
-                LABELS, centres, case[0], powers[i], noise[i], sample, signal, found["noise"][i]
+                LABELS,
+                centres,
+                case[0],
+                self.settings.simulations,
+                powers[i],
+                noise[i],
+                sample,
+                signal,
+                found["noise"][i],
             )
             for i, case in enumerate(self.settings.cases)
         }

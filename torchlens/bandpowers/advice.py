@@ -193,7 +193,9 @@ class _Sky:
         cross = Survey.cross(self._products(n_splits, 1, random)[0], n_splits, 1.0)
         mean, noise, variance = (values.numpy(force=True) for values in split_moments(cross))
         sample, signal = sample_covariance(simulations), simulations.mean(0)
-        return SplitEstimate(self.labels, self.centres, n_splits, mean, variance, sample, signal, noise)
+        return SplitEstimate(
+            self.labels, self.centres, n_splits, n_simulations, mean, variance, sample, signal, noise
+        )
 
     def _products(self, n_splits: int, draws: int, random: np.random.Generator) -> torch.Tensor:
         """As `Survey.products`, `(draws, N + 1, N + 1, spectra, bins)`, by Bartlett's decomposition."""

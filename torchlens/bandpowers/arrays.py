@@ -46,7 +46,7 @@ def symmetric_matrix(values: Any, what: str = "The covariance") -> NDArray[np.fl
 def bin_centres(values: Any) -> NDArray[np.float64]:
     centres = real_array(values, "The bin centres", 1)
     if centres[0] <= 0 or (np.diff(centres) <= 0).any():
-        raise InputError("The bin centres must be positive and increasing, and given once for all spectra.")
+        raise InputError("The bin centres of a spectrum must be positive and increasing.")
     return centres
 
 

@@ -1,5 +1,6 @@
-"""The conditioning schemes of Balkenhol & Reichardt (2022), on band powers from any pipeline."""
+"""Conditioning for any pipeline: the schemes of Balkenhol & Reichardt (2022), and the defaults."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,49 +12,53 @@ from torchlens.bandpowers.bands import REACH, definite, smooth_bands
 from torchlens.bandpowers.covariance import (
     checked_cross,
     checked_simulations,
-    from_blocks,
     sample_covariance,
     split_moments,
     to_blocks,
     wick,
 )
+from torchlens.bandpowers.denoising import AUTO, denoised, local_root
 from torchlens.bandpowers.labels import Labels, Names, labels_for
+from torchlens.bandpowers.layout import Layout
 from torchlens.bandpowers.likelihood import Covariance
+from torchlens.bandpowers.shared_modes import separate
 from torchlens.errors import InputError, choose
 
 SCHEMES = ("none", "diagonal", "moderate", "deep", "deep-auto")
 SMOOTHING = 2.0  # bins, the width of the Gaussian that smooths the noise spectrum
 SIGNIFICANT = 2.5  # standard errors
+RIDGE = 0.01  # of the sample variance, which is singular where frequencies see the same signal
 
 
 def condition(
     covariance: ArrayLike,
-    multipoles: ArrayLike,
-    scheme: str = "moderate",
+    multipoles: ArrayLike | Sequence[ArrayLike],
+    scheme: str = AUTO,
     spectra: Names | None = None,
     reach: float = REACH,
 ) -> Covariance:
-    """Condition a matrix by a scheme that needs nothing else. `multipoles` are one spectrum's bin centres."""
-    scheme, reach = choose("conditioning scheme", scheme, SCHEMES), positive(reach, "The reach")
-    matrix, centres = symmetric_matrix(covariance), bin_centres(multipoles)
-    bins, n_spectra = len(centres), 1 if spectra is None else len(Labels.of(spectra).names)
-    if len(matrix) != n_spectra * bins:
-        named = " If it holds several spectra, name them." * (spectra is None)
-        raise InputError(
-            f"The bins do not match: the covariance has {len(matrix)}, not {n_spectra} x {bins}.{named}"
-        )
+    """Condition a matrix by a scheme that needs nothing else. The default removes only its noise.
+
+    `multipoles` are the bin centres that all spectra share, or each one's own: as lists, or end to end.
+    """
+    scheme, reach = choose("conditioning scheme", scheme, (AUTO, *SCHEMES)), positive(reach, "The reach")
+    matrix = symmetric_matrix(covariance)
+    layout = Layout.of(multipoles, spectra, len(matrix))
+    raw = Covariance(matrix, spectra, bins=layout.counts)
     if scheme.startswith("deep"):
         raise InputError("Deep conditioning needs the cross band powers and the simulations, not one matrix.")
     if scheme == "none":
-        return Covariance(matrix, spectra)
-    raw = to_blocks(matrix, bins)
-    blocks = raw * np.eye(bins)
-    for own in range(n_spectra if scheme == "moderate" else 0):
-        sigma = np.sqrt(np.abs(raw[own, own].diagonal()))
-        scale = np.outer(sigma, sigma)
-        bands = smooth_bands(raw[own, own] / np.where(scale > 0, scale, 1), centres, reach) - np.eye(bins)
-        blocks[own, own] += scale * bands
-    return Covariance(from_blocks(blocks), spectra, scheme)
+        return raw
+    if scheme == AUTO:
+        return denoised(raw, layout, reach)
+    kept = matrix * layout.overlapping
+    if scheme == "moderate":
+        for own, centres in zip(layout.spans, layout.centres, strict=True):
+            sigma = np.sqrt(np.abs(matrix[own, own].diagonal()))
+            scale = np.outer(sigma, sigma)
+            bands = smooth_bands(raw.correlation[own, own], centres, reach) - np.eye(len(centres))
+            kept[own, own] += scale * bands
+    return Covariance(kept, spectra, scheme, bins=layout.counts)
 
 
 def measure(
@@ -93,7 +98,16 @@ def measure(
         )
     form_factor(centres, form)
     return SplitEstimate(
-        labels, centres, len(cross), mean, variance, sample, simulations.mean(0), noise, form
+        labels,
+        centres,
+        len(cross),
+        len(simulations),
+        mean,
+        variance,
+        sample,
+        simulations.mean(0),
+        noise,
+        form,
     )
 
 
@@ -109,6 +123,7 @@ class SplitEstimate:
     labels: Labels
     multipoles: NDArray
     n_splits: int
+    n_simulations: int
     band_powers: NDArray
     noise_variance: NDArray
     sample_variance: NDArray
@@ -150,8 +165,13 @@ class SplitEstimate:
         return float(ratio - 1), float(np.linalg.norm(scatter) / np.sum(expected**2))
 
     def covariance(self, scheme: str | None = None, reach: float = REACH) -> Covariance:
-        """The covariance, conditioned with correlations out to a difference of `reach` in l."""
-        scheme = self.default_scheme if scheme is None else choose("conditioning scheme", scheme, SCHEMES)
+        """The covariance, conditioned with correlations out to a difference of `reach` in l.
+
+        The default, `auto`, is a deep scheme plus whatever modes distant bins share beyond chance.
+        """
+        scheme = choose("conditioning scheme", AUTO if scheme is None else scheme, (AUTO, *SCHEMES))
+        if scheme == AUTO:
+            return self._with_modes(positive(reach, "The reach"))
         if not scheme.startswith("deep"):
             return condition(self.raw, self.multipoles, scheme, self.labels.names, reach)
         gaussian = self._gaussian(self._fitted_noise() if scheme == "deep" else self._auto_noise())
@@ -175,6 +195,29 @@ class SplitEstimate:
             name: getattr(self, name) @ weights.T for name in ("multipoles", "band_powers", "signal", "noise")
         }
         return replace(self, **matrices, **vectors)
+
+    def _with_modes(self, reach: float) -> Covariance:
+        """The simulations' shared modes go first, or Eq. 2 would count them in every bin's own scatter."""
+        layout = Layout((self.multipoles,) * len(self.signal))
+        signal = [self._signal[tuple(self.labels.legs)].ravel()]
+        simulated = separate(
+            self.sample_variance,
+            layout,
+            lambda matrix: local_root(matrix + RIDGE * np.diag(matrix.diagonal()), layout, reach),
+            signal,
+            self.n_simulations - 1,
+        )
+        local = replace(self, sample_variance=simulated.rest)
+        scheme = local.default_scheme
+
+        def deep(raw: NDArray) -> NDArray:
+            return replace(local, noise_variance=raw - simulated.rest).covariance(scheme, reach).matrix
+
+        whole = separate(local.raw, layout, lambda raw: np.linalg.cholesky(deep(raw)), signal)
+        if not (simulated.found or whole.found):
+            return self.covariance(scheme, reach)
+        matrix = deep(whole.rest) + whole.modes + simulated.modes
+        return Covariance(matrix, self.labels.names, f"{scheme}+modes")
 
     @cached_property
     def _signal(self) -> NDArray:

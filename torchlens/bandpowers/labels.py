@@ -52,12 +52,13 @@ class Labels:
         matrix[first, second] = matrix[second, first] = values
         return matrix
 
-    def entries(self, kept: Names, bins: int) -> NDArray[np.intp]:
-        """Where the bins of some of these spectra lie in the data vector."""
+    def entries(self, kept: Names, bins: int | Sequence[int]) -> NDArray[np.intp]:
+        """Where some of these spectra lie in the data vector. `bins` counts those of all, or of each."""
         names = Labels.of(kept).names
         if unknown := [name for name in names if name not in self.names]:
             raise InputError(f"There is no spectrum {unknown[0]}, only {', '.join(self.names)}.")
-        return np.concatenate([bins * self.names.index(name) + np.arange(bins) for name in names])
+        owners = np.repeat(self.names, bins)
+        return np.concatenate([np.flatnonzero(owners == name) for name in names])
 
 
 def spectrum_name(first: str, second: str) -> str:

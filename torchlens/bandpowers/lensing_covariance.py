@@ -5,7 +5,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from torchlens.bandpowers.arrays import bin_centres, count, real_array, symmetric_matrix
 from torchlens.bandpowers.bands import REACH, definite, polynomials, smooth_bands
+from torchlens.bandpowers.binning import to_kappa
+from torchlens.bandpowers.layout import Layout, edges_between
+from torchlens.bandpowers.shared_modes import separate
 from torchlens.errors import InputError, choose
+from torchlens.model.theory import Theory
 
 SCHEMES = ("none", "diagonal", "moderate", "deep")
 DEFAULT = "deep"
@@ -21,19 +25,22 @@ def condition_lensing(
     gaussian_variance: ArrayLike,
     multipoles: ArrayLike,
     scheme: str = DEFAULT,
+    signal: ArrayLike | None = None,
 ) -> NDArray:
     """Condition the sample covariance `(bins, bins)` of `n_samples` simulations.
 
     `gaussian_variance` is `2 (C + N)^2 / modes` of each bin, up to a smooth factor, and `multipoles` are
-    the bin centres on the real sky. Every scheme but `none` gives a positive-definite matrix.
+    the bin centres on the real sky. `signal` is the expected band powers, by default Planck's convergence.
+    Every scheme but `none` gives a positive-definite matrix.
     """
     scheme = choose("conditioning scheme", scheme, SCHEMES)
     raw, n_samples = symmetric_matrix(covariance), count(n_samples, "simulations", 2)
     gaussian, centres = real_array(gaussian_variance, "The Gaussian variance", 1), bin_centres(multipoles)
-    if not len(raw) == len(gaussian) == len(centres):
+    expected = _planck_kappa(centres) if signal is None else real_array(signal, "The signal", 1)
+    if not len(raw) == len(gaussian) == len(centres) == len(expected):
         raise InputError(
             f"The bins do not match: the covariance has {len(raw)}, the Gaussian variance "
-            f"{len(gaussian)} and the multipoles {len(centres)}."
+            f"{len(gaussian)}, the multipoles {len(centres)} and the signal {len(expected)}."
         )
     if scheme == "none":
         return raw
@@ -45,12 +52,34 @@ def condition_lensing(
     if scheme == "moderate":
         scale = np.outer(sigma, sigma)
         return scale * definite(smooth_bands(raw / scale, centres, REACH))
-    sigma = np.sqrt(gaussian * _smooth_factor(raw.diagonal() / gaussian, n_samples))
-    scale = np.outer(sigma, sigma)
-    terms = min(TERMS, len(raw) // 3)
+    return _deep(raw, n_samples, gaussian, centres, expected)
+
+
+def _planck_kappa(centres: NDArray) -> NDArray:
+    phi = Theory.planck2018().phi
+    return np.interp(centres, np.arange(len(phi)), phi * to_kappa(len(phi) - 1))
+
+
+def _deep(raw: NDArray, n_samples: int, gaussian: NDArray, centres: NDArray, signal: NDArray) -> NDArray:
+    """Modes that stand out are set aside, since their shapes need not be smooth in units of the errors."""
+
+    def local(matrix: NDArray) -> NDArray:
+        scale = _scale(matrix, n_samples, gaussian)
+        return np.linalg.cholesky(scale * _smooth_model(matrix / scale, centres, 0))
+
+    # A calibration scales the signal, or the signal and N0 together.
+    total = np.sqrt(gaussian * centres * np.diff(edges_between(centres)))
+    parts = separate(raw, Layout((centres,)), local, [signal, total], n_samples - 1)
+    scale, terms = _scale(parts.rest, n_samples, gaussian), min(TERMS, len(raw) // 3)
     # Each mode taken from the sample adds 1 / n to a fit's variance (Dodelson and Schneider 2013).
-    model = (1 + terms / n_samples) * _smooth_model(raw / scale, centres, terms)
-    return scale * _shrunk(raw / scale, model, n_samples)
+    model = (1 + terms / n_samples) * _smooth_model(parts.rest / scale, centres, terms)
+    return scale * _shrunk(parts.rest / scale, model, n_samples) + parts.modes
+
+
+def _scale(matrix: NDArray, n_samples: int, gaussian: NDArray) -> NDArray:
+    """The product of the errors of every two bins."""
+    sigma = np.sqrt(gaussian * _smooth_factor(matrix.diagonal() / gaussian, n_samples))
+    return np.outer(sigma, sigma)
 
 
 def _smooth_factor(ratios: NDArray, n_samples: int) -> NDArray:
@@ -84,8 +113,7 @@ def _couplings(centres: NDArray) -> NDArray:
     """The correlations of bins whose multipoles have `exp(-|L - L'| / length)`, for a range of lengths."""
     if len(centres) == 1:
         return np.ones((1, 1, 1))
-    middles = (centres[1:] + centres[:-1]) / 2
-    edges = np.r_[2 * centres[0] - middles[0], middles, 2 * centres[-1] - middles[-1]]
+    edges = edges_between(centres)
     x = np.abs(edges[:, None] - edges) / (np.diff(edges).min() * LENGTHS[:, None, None])
     covariance = -np.diff(np.diff(x + np.expm1(-x), axis=1), axis=2)
     sigma = np.sqrt(np.diagonal(covariance, axis1=1, axis2=2))

@@ -1,5 +1,6 @@
 """A covariance with its rule for negative eigenvalues, and the Gaussian likelihood of band powers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -20,7 +21,8 @@ class Covariance:
     """A symmetric `matrix`. Directions in which it is not positive get a variance so large as to drop out.
 
     `scheme` says how it was conditioned. `n_samples` is given only for the raw sample covariance of that
-    many simulations, the one case in which the likelihood's corrections hold.
+    many simulations, the one case in which the likelihood's corrections hold. `bins` counts those of each
+    spectrum, where they differ.
     """
 
     def __init__(
@@ -29,12 +31,12 @@ class Covariance:
         spectra: Names | None = None,
         scheme: str = "none",
         n_samples: int | None = None,
+        bins: Sequence[int] | None = None,
     ) -> None:
         self.matrix, self.scheme = symmetric_matrix(matrix), scheme
         self.labels = None if spectra is None else Labels.of(spectra)
         self.n_samples = None if n_samples is None else count(n_samples, "simulations", 2)
-        if self.labels is not None and len(self.matrix) % len(self.labels.names):
-            raise InputError(f"{len(self.labels.names)} spectra cannot share {len(self.matrix)} bins evenly.")
+        self.bins = _counted(bins, self.labels, len(self.matrix))
         if self.matrix.diagonal().max() <= 0:
             raise InputError("The covariance has no positive variance.")
         if n_samples is not None and scheme != "none":
@@ -49,8 +51,9 @@ class Covariance:
         """The covariance of only these spectra, in this order."""
         if self.labels is None:
             raise InputError("This covariance was given no names of spectra.")
-        kept = self.labels.entries(spectra, len(self.matrix) // len(self.labels.names))
-        return Covariance(self.matrix[np.ix_(kept, kept)], spectra, self.scheme, self.n_samples)
+        kept = self.labels.entries(spectra, self.bins)
+        bins = [self.bins[self.labels.names.index(name)] for name in Labels.of(spectra).names]
+        return Covariance(self.matrix[np.ix_(kept, kept)], spectra, self.scheme, self.n_samples, bins)
 
     @cached_property
     def correlation(self) -> NDArray:
@@ -98,6 +101,20 @@ class Covariance:
     @cached_property
     def _eigen(self) -> tuple[NDArray, NDArray]:
         return np.linalg.eigh(self.matrix)
+
+
+def _counted(bins: Sequence[int] | None, labels: Labels | None, size: int) -> list[int]:
+    spectra = 1 if labels is None else len(labels.names)
+    if bins is None:
+        if size % spectra:
+            raise InputError(
+                f"{spectra} spectra cannot share {size} bins evenly. Count each one's as `bins`."
+            )
+        return [size // spectra] * spectra
+    counts = [count(number, "bins", 1) for number in bins]
+    if sum(counts) != size or (labels is not None and len(counts) != spectra):
+        raise InputError(f"`bins` must have a count for each spectrum, and add up to {size}, not {counts}.")
+    return counts
 
 
 @dataclass(frozen=True)

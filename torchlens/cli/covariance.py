@@ -25,6 +25,12 @@ commands.app.add_typer(
 )
 
 Bins = Annotated[str, typer.Option(help="Edges as FIRST:LAST:WIDTH or 2,50,120, or a file of the centres.")]
+EachBins = Annotated[
+    list[str],
+    typer.Option(
+        help="Edges as FIRST:LAST:WIDTH or 2,50,120, or a file of the centres. Once, or once a spectrum."
+    ),
+]
 Spectra = Annotated[str | None, typer.Option(help="Their names in order: TT,TE,EE or T90xT90,T90xT150,...")]
 Keep = Annotated[str | None, typer.Option(help="The spectra to keep after conditioning.")]
 Reach = Annotated[float, typer.Option(help="The difference in l up to which bins may be correlated.")]
@@ -42,7 +48,9 @@ def estimate(
     bins: Bins,
     simulations: Annotated[str | None, typer.Argument(help="Signal-only band powers, a row each.")] = None,
     spectra: Spectra = None,
-    scheme: Annotated[str | None, typer.Option(help="none, diagonal, moderate, deep or deep-auto.")] = None,
+    scheme: Annotated[
+        str | None, typer.Option(help="auto, none, diagonal, moderate, deep or deep-auto.")
+    ] = None,
     keep: Keep = None,
     form: Annotated[str, typer.Option(help="Dl for l(l+1)C_l/2pi, or Cl.")] = "Dl",
     reach: Reach = 100.0,
@@ -76,21 +84,28 @@ def estimate(
 @plain_errors()
 def condition(
     matrix: Annotated[str, typer.Argument(help="A covariance: all bins of one spectrum, then the next.")],
-    bins: Bins,
+    bins: EachBins,
     spectra: Spectra = None,
-    scheme: Annotated[str, typer.Option(help="none, diagonal or moderate.")] = "moderate",
+    scheme: Annotated[str, typer.Option(help="auto, none, diagonal or moderate.")] = "auto",
     keep: Keep = None,
     reach: Reach = 100.0,
     output: Output = OUTPUT,
     overwrite: Overwrite = False,
 ) -> None:
     """Condition a matrix that you have, or with --scheme none only examine and invert it."""
+    import numpy as np
+
     from torchlens import bandpowers
     from torchlens.bandpowers.files import read_array
 
     _require(output, overwrite)
-    raw, centres = read_array(matrix, "covariance"), _centres(bins)
-    found = bandpowers.condition(raw, centres, scheme, spectra, reach)
+    raw, lists = read_array(matrix, "covariance"), [_centres(text) for text in bins]
+    found = bandpowers.condition(raw, lists if len(lists) > 1 else lists[0], scheme, spectra, reach)
+    if found.scheme == "none" and scheme.lower() != "none":
+        print("The matrix has too little noise to harm a fit, and is kept as it is.")
+    centres = np.concatenate(lists)
+    if keep is not None and found.labels is not None and len(centres) == len(raw):
+        centres = centres[found.labels.entries(keep, found.bins)]
     _save(output, overwrite, found, keep, raw=raw, multipoles=centres)
 
 
@@ -261,6 +276,7 @@ def _save(output: Path, overwrite: bool, found: "Covariance", keep: str | None, 
 
     found = found if keep is None else found.keep(keep)
     arrays |= {"covariance": found.matrix, "inverse": found.inverse, "eigenvalues": found.eigenvalues}
+    arrays["bins"] = found.bins
     names = () if found.labels is None else found.labels.names
     with atomic(output, overwrite) as partial:
         np.savez(
