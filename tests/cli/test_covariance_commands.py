@@ -81,7 +81,8 @@ def test_advice_is_the_same_for_a_depth_and_for_its_curves(run):
     line = "covariance advise --splits 8 --bins 2000:2200:50 --sky-fraction 0.1 --trials 10"
     advice = run(f"{line} --noise 10 --beam 2")
     assert "deep-auto: multiply" in advice
-    assert advice == run(f"{line} --noise-curves n.txt")
+    np.savetxt("bins.txt", [[low, low + 49, low + 24.5] for low in range(2000, 2200, 50)])
+    assert advice == run(f"{line} --noise-curves n.txt --bins bins.txt")
 
 
 def test_the_study_runs_in_shards_and_resumes(run, monkeypatch):

@@ -136,7 +136,7 @@ def analytic(
 @plain_errors()
 def advise(
     splits: Annotated[int, typer.Option(help="How many splits you have.")],
-    bins: Annotated[str, typer.Option(help="Edges as FIRST:LAST:WIDTH or 2,50,120.")],
+    bins: Annotated[str, typer.Option(help="Edges as FIRST:LAST:WIDTH or 2,50,120, or a file of them.")],
     sky_fraction: Annotated[float, typer.Option(help="The effective one, w2^2 / w4 of the mask.")],
     noise: Annotated[float | None, typer.Option(help="The co-add's depth in T, in uK arcmin.")] = None,
     beam: Annotated[float, typer.Option(help="FWHM in arcmin.")] = 0.0,
@@ -156,10 +156,11 @@ def advise(
     """Say which scheme is enough for a survey, and by how much to inflate its errors."""
     from torchlens import bandpowers
     from torchlens.bandpowers.advice import PARAMETERS
+    from torchlens.bandpowers.files import read_edges
     from torchlens.cli.show import say, table
     from torchlens.io import read_noise_curve
 
-    edges = _edges(bins)
+    edges = read_edges(bins) if _is_file(bins) else _edges(bins)
     if noise is not None and noise_curves is None:
         curves = bandpowers.noise_spectra(noise, beam, knee_t, knee_p)
     elif noise_curves is not None and not (noise is not None or beam or knee_t or knee_p):
@@ -250,10 +251,14 @@ def _edges(text: str) -> "NDArray":
 def _centres(text: str) -> "NDArray":
     from torchlens.bandpowers.files import read_array
 
-    if text.strip("0123456789.,: -") or Path(text).is_file():
+    if _is_file(text):
         return _flat(read_array(text, "multipoles"))
     edges = _edges(text)
     return (edges[1:] + edges[:-1]) / 2
+
+
+def _is_file(bins: str) -> bool:
+    return bool(bins.strip("0123456789.,: -")) or Path(bins).is_file()
 
 
 def _flat(values: "NDArray") -> "NDArray":
