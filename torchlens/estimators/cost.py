@@ -27,6 +27,7 @@ MAP_STEPS = {
 }
 QE_STEPS = {"P": 15, "T": 35, "TP": 40}
 ROUGH = 0.6  # the share of those steps that a filter takes where simulations calibrate it
+OVERHEAD = 1.25  # of a task of a run over its transforms: random numbers, sums and spectra
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Timings:
         total = (skies + 1) * sky + ((skies + draws) * draw if draws else 0)
         if any(name.startswith("qe") for name in subsets):
             total += n1 * (3 * (self._lensed_sky + self._observe + rough) + 4 * 4 * self._transform)
-        return total + self._mean_fields(subsets)
+        return OVERHEAD * total + self._mean_fields(subsets)
 
     def _estimate(self, name: str, legs: int, steps: int | None = None, filtered: bool = False) -> float:
         """`filtered` legs have been through the QE's filter already."""
