@@ -49,8 +49,10 @@ class Task:
     @property
     def stored(self) -> dict[str | None, "Task"]:
         """A plain task for each of its files: those of the parts by name, and its own under None."""
-        parts = {name: Task(f"{self.kind}.{name}", self.index, key) for name, key in self.parts.items()}
-        return {**parts, None: Task(self.kind, self.index, self.key)}
+        files: dict[str | None, Task] = {
+            name: Task(f"{self.kind}.{name}", self.index, key) for name, key in self.parts.items()
+        }
+        return files | {None: Task(self.kind, self.index, self.key)}
 
     def part_of(self, array: str) -> str | None:
         name = array.partition("/")[0]
