@@ -64,11 +64,14 @@ class Simulator:
 
     def gaussian_sky(self, key: Key, kind: str, lmax: int) -> Tensor:
         """A batch of one sky with the `unlensed` spectra, or with the `lensed` ones and the foregrounds."""
+        sky = self.gaussian_cmb(key, kind, lmax)
+        return self.with_foregrounds(sky, key) if kind == "lensed" else sky
+
+    def gaussian_cmb(self, key: Key, kind: str, lmax: int) -> Tensor:
         rows = ["teb".index(component) for component in self.components]
         root = power(self.theory.matrix(kind, "teb", lmax), 0.5)[:, rows]
         count = np.flatnonzero(root.any(axis=(0, 1)))[-1] + 1
-        sky = multiply(root[:, :, :count], white_alm((*key, "cmb"), count, lmax, self.engine))
-        return self.with_foregrounds(sky, key) if kind == "lensed" else sky
+        return multiply(root[:, :, :count], white_alm((*key, "cmb"), count, lmax, self.engine))
 
     def with_foregrounds(self, sky: Tensor, key: Key) -> Tensor:
         """Add Gaussian foregrounds, if the experiment has any, to a batch of one sky."""

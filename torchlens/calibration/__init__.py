@@ -1,0 +1,1 @@
+"""The splits against the model: their gain, their foregrounds, and the faults that their spectra show."""
