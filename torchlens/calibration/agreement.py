@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchlens.calibration.bands import PIVOT, field_bands
+from torchlens.calibration.bands import field_bands
 from torchlens.calibration.comparison import Comparison
 from torchlens.calibration.gain import GainFit
 from torchlens.calibration.spectra import Expected, SplitSpectra, inverse_variance
@@ -18,6 +18,7 @@ from torchlens.estimators.settings import Settings
 from torchlens.sphere import almxfl
 
 SIGNIFICANT = 3.0  # standard deviations of a gain that is taken out of a map
+CREDIBLE = 2.5  # the factor by which the power of a simulation's CMB may be off
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,9 +27,9 @@ class FieldAgreement:
 
     gain: float  # of the maps: the root of the CMB's power over the fiducial
     gain_error: float  # zero if the sky is too small to measure it
-    foreground: NDArray | None  # C_l, if it clearly differs from the experiment's
-    foreground_level: float  # D_l in uK^2 at `pivot`, of that or else of the experiment's
-    pivot: int
+    foreground: NDArray | None  # C_l, if one was measured
+    foreground_level: float  # D_l in uK^2 at `quoted_at`, of that or else of the experiment's
+    quoted_at: int
     multipoles: NDArray
     measured: NDArray
     errors: NDArray
@@ -82,17 +83,13 @@ def summarised(comparison: Comparison) -> Agreement:
         bands, fit = shape.bands, comparison.gains[name]
         power = fit.power(spectra)
         foreground = comparison.foreground(name)
-        last = min(PIVOT // bands.theory.shrink, bands.ell.size - 1)
-        level = (bands.foreground[0] if foreground is None else foreground) / np.maximum(
-            bands.power_law(0), 1e-300
-        )
         peaks = ~bands.is_b
         fields[name] = FieldAgreement(
             gain=power**0.5,
             gain_error=fit.error(spectra) / (2 * power**0.5),
             foreground=foreground,
-            foreground_level=float(level[last]),
-            pivot=int(bands.ell[last]),
+            foreground_level=bands.quoted(bands.foreground[0] if foreground is None else foreground),
+            quoted_at=bands.quoted_at,
             multipoles=bands.multipoles[peaks],
             measured=(shape.measured / bands.expected)[peaks],
             errors=(np.sqrt(shape.variance) / bands.expected)[peaks],
@@ -133,8 +130,11 @@ class Calibrator:
         spectra = SplitSpectra.of(posterior.qe_filter, inverse_variance(found, data.noise.lmax), data.weights)
         del found
         powers = {name: fit.power(spectra) for name, fit in self.fits.items()}
-        if min(powers.values()) <= 0:
-            raise InputError("The splits of a simulation have no CMB in common.")
+        for name, power in powers.items():
+            if not 1 / CREDIBLE < power < CREDIBLE:
+                raise InputError(
+                    f"In {name}, its splits share {power:.2g} times the power of the fiducial CMB."
+                )
         return divided(data, {name: power**0.5 for name, power in powers.items()})
 
     @property

@@ -92,6 +92,15 @@ class Bands:
             2 * np.pi * self.theory.shrink**2 * (ell / PIVOT) ** slope / (ell * (ell + 1.0)) * (self.ell > 0)
         )
 
+    @property
+    def quoted_at(self) -> int:
+        return int(self.ell[self.ell <= PIVOT][-1])
+
+    def quoted(self, foreground: NDArray) -> float:
+        """Its D_l on the real sky, in uK^2, at l = 3000 or else at lmax."""
+        index = self.quoted_at // self.theory.shrink
+        return float(foreground[index] / self.power_law(0)[index])
+
     @cached_property
     def model_variance(self) -> NDArray:
         """Of each band, if the sky and the noise are the model's."""

@@ -25,7 +25,8 @@ BEAM_CHI2 = 12.0  # that another beam must gain: one sound sky in 2000 gives thi
 FOREGROUND_CHI2 = 9.0  # that other foregrounds must gain over any beam, to replace the model's
 # On a small sky, a beam is also wrong if it beats the stated one by the first and foregrounds by the second.
 GROSS_BEAM_CHI2 = 40.0, 4.0
-NEGLIGIBLE = 0.02  # a change of foregrounds, as a share of each band's total power
+# As a share of a band's total power: foregrounds that are ignored, and an error in stated ones that is refused.
+NEGLIGIBLE, WRONG_FOREGROUND = 0.02, 0.4
 # A misfit is gross if it is this improbable even with this relative error on every band.
 GROSS_PTE, GROSS_ERROR = 1e-7, 0.07
 MISREAD = (
@@ -49,8 +50,10 @@ class Comparison:
         self.shapes = {one.field: Shape(one, self.spectra) for one in bands}
         self.gains = {}
         for one in bands:
-            foregrounds = one.foreground.any() or self._has_other_foreground(one.field)
-            self.gains[one.field] = GainFit(one, data.n_splits, foregrounds)
+            foregrounds = (
+                one.foreground.any() if self._given(one.field) else self._foreground_change(one.field)
+            )
+            self.gains[one.field] = GainFit(one, data.n_splits, bool(foregrounds))
 
     def require_agreement(self, hardened: bool = False) -> None:
         """Refuse data that no gain and no foreground reconcile with the model.
@@ -62,24 +65,29 @@ class Comparison:
         for field in self.shapes:
             if field == "P" or not hardened:
                 self._check_sources(field)
+            self._check_foreground(field)
             self._check_shape(field)
         if self.spectra.te is not None:
             self._check_te(self.spectra.te)
 
     def foreground(self, field: str) -> NDArray | None:
-        """Its C_l once the gain is taken out, if that clearly differs from the model's."""
-        if not self._has_other_foreground(field):
+        """Its C_l once the gain is taken out, if there clearly is one and the experiment states none."""
+        if self._given(field) or not self._foreground_change(field):
             return None
         power = self.gains[field].power(self.spectra)
         return self.shapes[field].fit(power=power).foreground / power
 
-    def _has_other_foreground(self, field: str) -> bool:
+    def _given(self, field: str) -> bool:
+        return getattr(self.noise.experiment, f"foreground_{field.lower()}") is not None
+
+    def _foreground_change(self, field: str) -> float:
+        """The most by which they differ from the model's, as a share of a band's power; 0 if not clearly."""
         if len(self._all) == 1:  # it cannot be told from the noise
-            return False
+            return 0.0
         shape, bands = self.shapes[field], self.shapes[field].bands
         change = bands(shape.best.foreground - shape.best.power * bands.foreground) / bands(bands.total)
-        gained = shape.stated_with_beam.chi2 - shape.best.chi2
-        return gained > FOREGROUND_CHI2 and np.abs(change).max() > NEGLIGIBLE
+        gained, most = shape.stated_with_beam.chi2 - shape.best.chi2, float(np.abs(change).max())
+        return most if gained > FOREGROUND_CHI2 and most > NEGLIGIBLE else 0.0
 
     @cached_property
     def split_powers(self) -> dict[str, tuple[NDArray, NDArray]]:
@@ -108,8 +116,8 @@ class Comparison:
                 raise SplitError(
                     "spectra",
                     (int(index),),
-                    f"In {field}, split {index} shares {powers[index]:.2f} of the expected power with the other "
-                    f"splits, and they share {others:.2f}.",
+                    f"In {field}, split {index} shares {powers[index]:.2f} of the expected power with the "
+                    f"other splits, and they share {others:.2f}.",
                     "It is of another sky, or has another frame, pixel ordering, polarisation convention or "
                     "gain than they have.",
                 )
@@ -119,12 +127,22 @@ class Comparison:
         height, kurtosis = bright_peaks(self.noise, self._halves[:, rows], spin)
         if kurtosis > 1:
             self._refuse(
-                f"The filtered {field} maps have compact features of up to {height:.0f} times their rms, which "
-                "would be taken for lensing.",
+                f"The filtered {field} maps have compact features of up to {height:.0f} times their rms, "
+                "which would be taken for lensing.",
                 "Mask or subtract bright sources and clusters"
                 + (', or set `harden = "sources"`. ' if field == "T" else ". ")
                 + "If there are none, check that the mask is 1 on the observed sky, is in the frame of the "
                 "maps, and covers their edges.",
+            )
+
+    def _check_foreground(self, field: str) -> None:
+        if self._given(field) and self._foreground_change(field) > WRONG_FOREGROUND:
+            shape, key = self.shapes[field], f"foreground_{field.lower()}"
+            stated, found = map(shape.bands.quoted, (shape.bands.foreground[0], shape.best.foreground))
+            self._refuse(
+                f"The foregrounds in {field} have D_l = {found:.3g} uK^2 at l = {shape.bands.quoted_at}, but "
+                f"`{key}` has {stated:.3g}.",
+                f"`{key}` must be plain C_l in uK^2 sr, without the beam. Leave it out to have it measured.",
             )
 
     def _check_shape(self, field: str) -> None:
@@ -153,7 +171,8 @@ class Comparison:
                 f"In {field}, the splits' cross-spectrum over the fiducial one is {listed}, which no gain or "
                 "foreground explains.",
                 f"The stated beam is probably too {'wide' if freed.damping > 0 else 'narrow'}: check that "
-                "`beam_fwhm` is in arcminutes, that a beam file holds b_l and not its square, and `pixel_window`. "
+                "`beam_fwhm` is in arcminutes, that a beam file holds b_l and not its square, and "
+                "`pixel_window`. "
                 + (MISREAD if gross else "If they are right, give a theory that fits these maps."),
             )
 

@@ -19,7 +19,7 @@ class GainFit:
     """The power of the CMB over the fiducial, at the multipoles that carry the response to lensing.
 
     It is linear in the spectra, so it undoes a gain exactly, and an error of the beam's width to first order.
-    In T such an error looks too much like `foregrounds` to fit both, so where there are any the beam is trusted.
+    In T such an error looks too much like `foregrounds` to fit both, so with those the beam is trusted.
     """
 
     def __init__(self, bands: Bands, n_splits: int, foregrounds: bool) -> None:

@@ -82,7 +82,7 @@ class Expected:
     @classmethod
     def of(cls, theory: Theory, wiener: WienerFilter) -> "Expected":
         noise = wiener.noise
-        if noise.coverage is None or noise.coverage.uniform and noise.experiment.stripes is None:
+        if noise.coverage is None or (noise.coverage.uniform and noise.experiment.stripes is None):
             return cls(np.diagonal(wiener.lensed, 0, 1, 2).T, 0)
         mocks, powers = Mocks(theory, noise), []
         with progress.task("Simulating the spectra", SIMULATIONS) as advance:
