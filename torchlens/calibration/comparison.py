@@ -25,10 +25,11 @@ BEAM_CHI2 = 12.0  # that another beam must gain: one sound sky in 2000 gives thi
 FOREGROUND_CHI2 = 9.0  # that other foregrounds must gain over any beam, to replace the model's
 # On a small sky, a beam is also wrong if it beats the stated one by the first and foregrounds by the second.
 GROSS_BEAM_CHI2 = 40.0, 4.0
-# As a share of a band's total power: foregrounds that are ignored, and an error in stated ones that is refused.
+# Shares of a band's power: foregrounds that are ignored, and an error in stated ones that is refused.
 NEGLIGIBLE, WRONG_FOREGROUND = 0.02, 0.4
 # A misfit is gross if it is this improbable even with this relative error on every band.
 GROSS_PTE, GROSS_ERROR = 1e-7, 0.07
+PEAKS = 1000  # the multipole at which the CMB must outweigh the foregrounds
 MISREAD = (
     "Check the pixel ordering, the units, `shrink`, and that the mask is 1 on the observed sky and in the "
     "frame of the maps. A difference of two maps has no sky."
@@ -50,10 +51,8 @@ class Comparison:
         self.shapes = {one.field: Shape(one, self.spectra) for one in bands}
         self.gains = {}
         for one in bands:
-            foregrounds = (
-                one.foreground.any() if self._given(one.field) else self._foreground_change(one.field)
-            )
-            self.gains[one.field] = GainFit(one, data.n_splits, bool(foregrounds))
+            measured = not self._given(one.field) and self._foreground_change(one.field) > 0
+            self.gains[one.field] = GainFit(one, data.n_splits, measured or one.foreground.any())
 
     def require_agreement(self, hardened: bool = False) -> None:
         """Refuse data that no gain and no foreground reconcile with the model.
@@ -136,8 +135,16 @@ class Comparison:
             )
 
     def _check_foreground(self, field: str) -> None:
+        shape, key = self.shapes[field], f"foreground_{field.lower()}"
+        nearest = np.where(shape.bands.is_b, np.inf, np.abs(shape.bands.multipoles - PEAKS)).argmin()
+        ratio = shape.bands(shape.best.foreground)[nearest]
+        if ratio > 1 and self._foreground_change(field):
+            self._refuse(
+                f"Near l = {shape.bands.multipoles[nearest]:.0f}, the splits share smooth power in {field} "
+                f"that is {ratio:.2g} times the fiducial CMB's.",
+                "If that is not the Galaxy, they are misread. " + MISREAD,
+            )
         if self._given(field) and self._foreground_change(field) > WRONG_FOREGROUND:
-            shape, key = self.shapes[field], f"foreground_{field.lower()}"
             stated, found = map(shape.bands.quoted, (shape.bands.foreground[0], shape.best.foreground))
             self._refuse(
                 f"The foregrounds in {field} have D_l = {found:.3g} uK^2 at l = {shape.bands.quoted_at}, but "

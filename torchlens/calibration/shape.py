@@ -74,7 +74,7 @@ class Shape:
         stated = 0.0 if foreground is None else bands(foreground)  # the gain applies to it too
         terms = {
             "power": [peaks + stated] if power is None else [],
-            "lensing": [bands.is_b * bands.expected],
+            "lensing": [bands.is_b * bands.expected] if bands.is_b.any() else [],
             "noise": [bands(bands.noise)] if self._single else [],
             "foreground": list(map(bands, laws)) if foreground is None else [],
             "tolerated": list(peaks * self._tolerated),
@@ -85,7 +85,7 @@ class Shape:
         priors = np.eye(len(names))[names == "tolerated"]
         system = np.vstack([design / self._sigma[:, None], priors])
         target = np.concatenate([(self.measured - known) / self._sigma, np.zeros(len(priors))])
-        scale = np.maximum(np.linalg.norm(system, axis=0), 1e-300)
+        scale = np.linalg.norm(system, axis=0)
         lowest = np.where(np.isin(names, ("foreground", "noise", "lensing")), 0, -np.inf)
         found = lsq_linear(system / scale, target, (lowest, np.inf), "bvls")
         values = found.x / scale
