@@ -147,7 +147,7 @@ def mistakes(arguments):
         for name, results in found.items():
             refusals = [result for result in results if isinstance(result, str)]
             shifts = [f"{result:+.2f}" for result in results if not isinstance(result, str)]
-            message = refusals[0].split(": ", 1)[-1][:100] if refusals else ""
+            message = refusals[0].split(": ", 1)[-1].split(". ")[0] if refusals else ""
             row(preset, name.replace("_", " "), f"{len(refusals)} of {len(results)}", shifts, message)
 
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from torchlens.model.theory import Theory
     from torchlens.sphere.pixels import Car, Healpix
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "ESTIMATORS",
     "BandPowers",
@@ -44,6 +44,7 @@ __all__ = [
     "Theory",
     "TorchlensError",
     "WienerLayer",
+    "agreement",
     "bandpowers",
     "coadd",
     "coadd_weights",
@@ -65,6 +66,7 @@ _LAZY = {
     "analysis.report": ("report",),
     "analysis.run": ("run",),
     "bandpowers.result": ("BandPowers", "Measurement", "read_bandpowers"),
+    "calibration.agreement": ("agreement",),
     "estimators.estimate": ("Estimate", "Pairs"),
     "estimators.forecast": ("Forecast",),
     "estimators.reconstructor": ("Reconstructor",),

@@ -23,7 +23,7 @@ class SplitError(InputError):
 
     def __init__(
         self,
-        cause: Literal["bad pixels", "units", "polarization", "shared noise", "spectra"],
+        cause: Literal["bad pixels", "units", "polarization", "shared noise", "spectra", "taper"],
         splits: tuple[int, ...],
         finding: str,
         remedy: str,

@@ -246,6 +246,7 @@ class ReconstructionSection(Section):
     mean_field_sims: int | None = None
     map_mean_field_sims: int | None = None
     whole_sphere: bool | None = None
+    compare_spectra: bool = True
     calibrate: bool = True
 
 

@@ -66,11 +66,11 @@ def agreement(data: Prepared) -> Agreement:
         raise InputError("Pass the result of `Reconstructor.prepare`.")
     posterior = data.estimators.posterior
     comparison = Comparison(posterior.theory, posterior.qe_filter, data)
-    comparison.require_agreement(resists_sources(posterior.settings))
+    comparison.require_agreement("P" if _resists_sources(posterior.settings) else "TP")
     return summarised(comparison)
 
 
-def resists_sources(settings: Settings) -> bool:
+def _resists_sources(settings: Settings) -> bool:
     """Whether bright sources in T leave the estimate unbiased."""
     variant = settings.variant
     hardened = bool({"sources", "profile"} & set(variant.harden))

@@ -54,15 +54,15 @@ class Comparison:
             measured = not self._given(one.field) and self._foreground_change(one.field) > 0
             self.gains[one.field] = GainFit(one, data.n_splits, measured or one.foreground.any())
 
-    def require_agreement(self, hardened: bool = False) -> None:
+    def require_agreement(self, without_sources: str) -> None:
         """Refuse data that no gain and no foreground reconcile with the model.
 
-        An estimator that is `hardened` against sources may have bright ones in T.
+        `without_sources` has the fields, of T and P, that must not hold bright sources either.
         """
         for field in self.shapes:
             self._check_splits(field)
         for field in self.shapes:
-            if field == "P" or not hardened:
+            if field in without_sources:
                 self._check_sources(field)
             self._check_foreground(field)
             self._check_shape(field)
@@ -174,13 +174,15 @@ class Comparison:
             listed = ", ".join(
                 f"{ratios[part].mean():.2f} near l = {bands.multipoles[part].mean():.0f}" for part in thirds
             )
+            cause = (
+                f"The stated beam is probably too {'wide' if freed.damping > 0 else 'narrow'}. Check that "
+                "`beam_fwhm` is in arcminutes, that a beam file holds b_l and not its square, and "
+                "`pixel_window`. If they are right, give a theory that fits these maps."
+            )
             self._refuse(
                 f"In {field}, the splits' cross-spectrum over the fiducial one is {listed}, which no gain or "
                 "foreground explains.",
-                f"The stated beam is probably too {'wide' if freed.damping > 0 else 'narrow'}: check that "
-                "`beam_fwhm` is in arcminutes, that a beam file holds b_l and not its square, and "
-                "`pixel_window`. "
-                + (MISREAD if gross else "If they are right, give a theory that fits these maps."),
+                f"Unless the beam or the theory is far off, they are misread. {MISREAD}" if gross else cause,
             )
 
     def _check_te(self, te: NDArray) -> None:

@@ -7,12 +7,16 @@ from numpy.typing import NDArray
 
 from torchlens.calibration.bands import PIVOT, Bands
 from torchlens.calibration.spectra import SplitSpectra
+from torchlens.estimators.response import covariance, reciprocal
+from torchlens.estimators.variant import Variant
+from torchlens.model.fields import diagonal
 
 # Foregrounds are marginalised as these powers of l in D_l. Two follow any mixture of sources and clusters,
 # and a third would cost T most of its precision. In P, B shows them clear of the CMB.
 SLOPES = {"T": (2.0, 0.6), "P": (2.0, 0.6, -0.6)}
 B_SHAPE = 0.1  # the share of the lensing B power that its shape is trusted to
 USELESS = 0.07  # a sky so small that the power of its CMB is this uncertain is not calibrated
+COARSE_LMAX = 150  # of the small sphere on which the response is weighed
 
 
 class GainFit:
@@ -62,15 +66,19 @@ class GainFit:
 
 
 def _pivot(bands: Bands) -> float:
-    """The multipole at which a change of the beam's width leaves the response to a large lens as it is."""
-    cmb, total, used = bands.cmb[0], bands.total[0], bands.windows.any(0)
-    shear = np.arange(cmb.size) * np.gradient(cmb)
-    magnification = shear + 2 * cmb
-    # The response to the fiducial spectrum, and that to l^2 times it, whose slope is higher by 2.
-    plain, tilted = (
-        (magnification * (magnification + more) + shear * (shear + more) / 2) / (2 * total**2)
-        for more in (0, 2 * cmb)
-    )
-    to_b = used[1] * 2 * cmb**2 / (total * bands.total[1]) if bands.field == "P" else 0
-    modes = used[0] * bands.modes
-    return float(np.sqrt(max(modes @ (bands.ell**2 * (tilted + to_b)), 0) / (modes @ (plain + to_b))))
+    """The multipole at which another beam must keep its power, to leave the QE's amplitude as it is."""
+    k = -(-bands.ell.size // COARSE_LMAX)
+    ell, weights = bands.ell[::k], diagonal(k**2 * bands.cmb[:, ::k])
+    filter = diagonal((bands.windows.any(0) / (k**2 * bands.total))[:, ::k])
+    (form,) = Variant().forms(weights, bands.components)
+
+    def response(factor: NDArray) -> NDArray:
+        scaled = factor[:, None, None] * filter
+        return covariance(form, form, [[scaled] * 2] * 2, bands.components, ell.size - 1)[0]
+
+    # It is quadratic in the factor on the maps, so the difference is exact.
+    plain, square = response(np.ones(ell.size)), (ell / ell[-1]) ** 2
+    slope = (response(1 + square) - response(1 - square)) / 4
+    ratio = np.maximum(plain, 0) * k**6 * bands.theory.phi[::k][: ell.size]
+    information = (2 * np.arange(ell.size) + 1) * (ratio / (1 + ratio)) ** 2
+    return float(ell[-1] * np.sqrt(np.average(slope * reciprocal(plain), weights=information)))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from torchlens.errors import InputError, choose
 from torchlens.model.coverage import Coverage
-from torchlens.model.curves import Curve, checked_beams, checked_curve
+from torchlens.model.curves import POWERS, Curve, checked_beams, checked_curve, range_in_use
 from torchlens.model.theory import Theory, shrink_factor
 from torchlens.sphere import Engine
 from torchlens.sphere.patch import Patch
@@ -28,7 +28,6 @@ PRESETS: dict[str, dict[str, Any]] = {
 # The least distance between the copies of a field: in radians of the real sky, over which the CMB is
 # correlated, and in radians of phase at lmax.
 GAP, GAP_PHASE = np.radians(3), 200.0
-CURVES = ("noise_curve_t", "noise_curve_p", "foreground_t", "foreground_p")
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,9 +75,10 @@ class Experiment:
         self._check_numbers()
         if self.beam is not None:
             self._set("beam", checked_beams(self.beam, self.lmax))
-        for name in CURVES:
+        for name, field_name in POWERS.items():
             if getattr(self, name) is not None:
-                self._set(name, checked_curve(name, getattr(self, name), self.lmax, self.lmin))
+                low, high = range_in_use(field_name, vars(self)) or (None, 0)
+                self._set(name, checked_curve(name, getattr(self, name), high, low))
         if self.ivar is not None or self.mask is not None:
             self._set("coverage", Coverage(self.ivar, self.mask, self.components))
         if self.filter is not None:
@@ -88,8 +88,6 @@ class Experiment:
         if self.stripes is not None and not isinstance(self.pixels, Car):
             raise InputError(f"Stripes can be removed only from CAR maps, not from {self.pixels}.")
         used = self.ranges(self.lmax)
-        if (self.foreground_power(self.lmax) < 0).any():
-            raise InputError("The power of the foregrounds must not be negative.")
         for name, curve in (("beam", self.beams(self.lmax).min(0)), ("noise", self.noise_power(self.lmax))):
             bad = used & ~(curve > 0)
             if bad.any():
@@ -115,7 +113,7 @@ class Experiment:
             ("lmin", "lmin_t", "lmin_e", "lmin_b"): lambda lmin: max(2, -(-lmin // k)),
             ("lmax", "lmax_t", "lmax_e", "lmax_b"): lambda lmax: lmax // k,
             ("beam",): lambda beam: beam[..., ::k],
-            CURVES: lambda curve: k**2 * curve[::k],
+            tuple(POWERS): lambda curve: k**2 * curve[::k],
             ("ivar",): lambda ivar: ivar / k**2,
             ("stripes",): lambda widths: (widths[0] / k, widths[1] / k),
         }

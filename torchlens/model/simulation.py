@@ -161,7 +161,7 @@ def simulate(
     chosen = get_engine(device, engine, precision).on(experiment.patch.unrepeated)
     simulator = Simulator(theory, experiment, chosen, pixels)
     for kind in ("unlensed", "lensed", "phi"):
-        theory.require(kind, experiment.lmax_sky, "a simulation")
+        theory.require(kind, experiment.lmax_sky, "a simulation", experiment.components)
     experiment.require_room(pixels)
     lmax, count = experiment.lmax_sky, len(experiment.components)
     size = experiment.lmax**2 if pixels is None else math.prod(pixels.shape)

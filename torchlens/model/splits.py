@@ -211,7 +211,9 @@ class Data:
                     "For data without noise, pass one split and cross=False.",
                 )
         for i, j, k in permutations(range(self.n_splits), 3):
-            if apart[i, j] + apart[i, k] - apart[j, k] < 0.02 * apart[j, k]:  # twice the noise of i alone
+            # The sum is twice the noise of i alone, unless j or k is of another sky and swamps it.
+            alone, nearest = apart[i, j] + apart[i, k] - apart[j, k], min(apart[i, j], apart[i, k])
+            if alone < 0.02 * apart[j, k] < nearest:
                 raise SplitError(
                     "shared noise",
                     (i,),

@@ -46,7 +46,7 @@ def require_untapered(splits: Sequence, coverage: Coverage, bad: NDArray, lmax: 
         steps = values - _at(split, beside) * weight / np.asarray(mask[beside])
         if min(_exponent(values, weight), _exponent(steps, weight)) > threshold:
             raise SplitError(
-                "taper",  # type: ignore[arg-type]
+                "taper",
                 (index,),
                 f"Split {index} is already tapered: it fades with the mask, which would be applied twice.",
                 "Give the maps without the taper, or divide them by it where it is not zero.",
