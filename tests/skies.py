@@ -38,3 +38,8 @@ def correlation(a, b):
     """Of two convergence alm."""
     dot = tl.sphere.dot
     return float(dot(a, b) / (dot(a, a) * dot(b, b)).sqrt())
+
+
+def sources(k, level):
+    """C_l, on a sky shrunk by k, of sources whose D_l is `level` uK^2 at l = 3000."""
+    return np.full(8000 // k, k**2 * 2 * np.pi * level / 3000**2)

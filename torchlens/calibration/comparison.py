@@ -22,7 +22,9 @@ from torchlens.model.wiener import WienerFilter
 GAIN_RANGE, SPLIT_RANGE = 1.4, 0.2
 SURE = 4.5  # standard deviations by which either must be exceeded
 BEAM_CHI2 = 12.0  # that another beam must gain: one sound sky in 2000 gives this
-FOREGROUND_CHI2 = 9.0  # that other foregrounds must gain over any beam, to replace the model's
+# Other foregrounds replace the model's if they beat those by the first, and the best beam by the second.
+# Real maps have foregrounds, so they win a close contest.
+FOREGROUND_CHI2 = 6.0, -2.0
 # On a small sky, a beam is also wrong if it beats the stated one by the first and foregrounds by the second.
 GROSS_BEAM_CHI2 = 40.0, 4.0
 # Shares of a band's power: foregrounds that are ignored, and an error in stated ones that is refused.
@@ -85,8 +87,9 @@ class Comparison:
             return 0.0
         shape, bands = self.shapes[field], self.shapes[field].bands
         change = bands(shape.best.foreground - shape.best.power * bands.foreground) / bands(bands.total)
-        gained, most = shape.stated_with_beam.chi2 - shape.best.chi2, float(np.abs(change).max())
-        return most if gained > FOREGROUND_CHI2 and most > NEGLIGIBLE else 0.0
+        gained = np.subtract([shape.stated.chi2, shape.stated_with_beam.chi2], shape.best.chi2)
+        most = float(np.abs(change).max())
+        return most if (gained > FOREGROUND_CHI2).all() and most > NEGLIGIBLE else 0.0
 
     @cached_property
     def split_powers(self) -> dict[str, tuple[NDArray, NDArray]]:

@@ -12,6 +12,7 @@ from torchlens.calibration.spectra import SplitSpectra
 
 # Any foreground is a sum of these powers of l in D_l, none of them negative.
 SLOPES = (2.0, 1.0, 0.0, -0.6)
+NOT_RISING = 6.0  # uK^2: the rms of the parts that do not rise with l, which can pass for a wrong beam
 # The rms by which real cosmologies differ from a fiducial one: in the tilt, in the damping at l = 3000, in
 # the peaks' positions, and in their smoothing by lensing.
 TILT, DAMPING, SHIFT, SMOOTHING = 0.02, 0.02, 0.005, 0.15
@@ -82,7 +83,9 @@ class Shape:
         names = np.array([name for name, rows in terms.items() for _ in rows])
         design = np.array([row for rows in terms.values() for row in rows]).T
         known = (power or 0.0) * (peaks + stated)
-        priors = np.eye(len(names))[names == "tolerated"]
+        precision = 1.0 * (names == "tolerated")
+        precision[names == "foreground"] = np.less_equal(SLOPES, 0) / NOT_RISING if foreground is None else []
+        priors = np.diag(precision)[precision > 0]
         system = np.vstack([design / self._sigma[:, None], priors])
         target = np.concatenate([(self.measured - known) / self._sigma, np.zeros(len(priors))])
         scale = np.linalg.norm(system, axis=0)
