@@ -44,6 +44,8 @@ def test_they_stay_in_the_bias_of_a_cross_only_spectrum():
     found = torch.stack(
         [rec.pairs(tl.simulate(unlensed, experiment, seed=seed).splits, "qe").spectrum() for seed in range(6)]
     )
-    n0 = tl.Forecast(theory, experiment).n0("qe-cross")
+    n0, without = (
+        tl.Forecast(theory, one).n0("qe-cross") for one in (experiment, experiment.replace(foreground_t=None))
+    )
     assert np.average(found.mean(0).numpy()[ell] / n0[ell], weights=2 * ell + 1) == pytest.approx(1, abs=0.05)
-    assert (n0 / tl.Forecast(theory, experiment.replace(foreground_t=None)).n0("qe-cross"))[ell].min() > 1.2
+    assert (n0[ell] > 1.2 * without[ell]).all()

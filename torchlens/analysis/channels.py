@@ -18,7 +18,7 @@ from torchlens.analysis.inputs import (
     simulated,
     to_simulate,
 )
-from torchlens.calibration.comparison import Comparison
+from torchlens.calibration.comparison import require_cmb
 from torchlens.errors import InputError
 from torchlens.io.conventions import common, parse_frame
 from torchlens.model.channels import Weights
@@ -26,7 +26,6 @@ from torchlens.model.coadd import coadd_weights, without_bad_pixels
 from torchlens.model.noise import noise_model
 from torchlens.model.splits import Data
 from torchlens.model.theory import Theory
-from torchlens.model.wiener import WienerFilter
 from torchlens.sphere import get_engine
 
 
@@ -117,13 +116,8 @@ def _checked(config: Config, theory: Theory) -> tuple[Observed, Findings]:
         data.check_independence()
     check_noise(config, data)
     if config.reconstruction.compare_spectra:
-        # Stated foregrounds, and any bright sources, are the co-add's concern.
-        plain = noise.of(experiment.replace(foreground_t=None, foreground_p=None))
-        wiener = WienerFilter(plain, theory, "lensed", plain.lmax)
         with naming_splits(config):
-            Comparison(theory, wiener, Data(plain.reweighted(data.weighted, noise), plain)).require_agreement(
-                ""
-            )
+            require_cmb(theory, data)
     findings = Findings(found.descriptions, data.assumed_levels, data.noise_levels)
     return replace(found, experiment=experiment), findings
 

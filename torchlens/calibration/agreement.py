@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchlens.calibration.bands import field_bands
-from torchlens.calibration.comparison import Comparison
+from torchlens.calibration.comparison import Comparison, require_cmb
 from torchlens.calibration.gain import GainFit
 from torchlens.calibration.spectra import Expected, SplitSpectra, inverse_variance
 from torchlens.errors import InputError
@@ -15,6 +15,7 @@ from torchlens.estimators.posterior import Posterior
 from torchlens.estimators.realisation import CALIBRATED_ERROR
 from torchlens.estimators.reconstructor import Prepared
 from torchlens.estimators.settings import Settings
+from torchlens.model.splits import about_cleaned
 from torchlens.sphere import almxfl
 
 SIGNIFICANT = 3.0  # standard deviations of a gain that is taken out of a map
@@ -67,7 +68,10 @@ def agreement(data: Prepared) -> Agreement:
     posterior = data.estimators.posterior
     comparison = Comparison(posterior.theory, posterior.qe_filter, data)
     comparison.require_agreement("P" if _resists_sources(posterior.settings) else "TP")
-    return summarised(comparison)
+    if (twins := data.twins) is not None:
+        with about_cleaned(data.n_splits):
+            require_cmb(posterior.theory, twins)
+    return _summarised(comparison)
 
 
 def _resists_sources(settings: Settings) -> bool:
@@ -77,7 +81,7 @@ def _resists_sources(settings: Settings) -> bool:
     return hardened or settings.cleaned is not None or "T" not in (variant.field_pair or "T")
 
 
-def summarised(comparison: Comparison) -> Agreement:
+def _summarised(comparison: Comparison) -> Agreement:
     fields, spectra = {}, comparison.spectra
     for name, shape in comparison.shapes.items():
         bands, fit = shape.bands, comparison.gains[name]

@@ -208,3 +208,10 @@ class Comparison:
 
     def _refuse(self, finding: str, remedy: str) -> NoReturn:
         raise SplitError("spectra", self._all, finding, remedy)
+
+
+def require_cmb(theory: Theory, data: Data) -> None:
+    """The checks of a channel, or of cleaned splits, whose foregrounds are not the data's."""
+    noise = data.noise.of(data.noise.experiment.replace(foreground_t=None, foreground_p=None))
+    wiener = WienerFilter(noise, theory, "lensed", noise.lmax)
+    Comparison(theory, wiener, Data(noise.reweighted(data.plain, data.noise), noise)).require_agreement("")
