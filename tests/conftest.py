@@ -1,4 +1,5 @@
 import os
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -12,6 +13,20 @@ if not torch.cuda.is_available() and find_spec("triton") and not os.environ.get(
 
     emulator.install()
     engine.INTERPRETED = True  # only lets the engine take the CPU: its tiles stay those of a card
+
+
+class AbsentEngines:
+    """Skips the tests of an engine whose library is not installed, as on ARM machines."""
+
+    @staticmethod
+    def find_spec(name, *_):
+        for module, library in (("harmonics", "torch_harmonics"), ("triton", "triton")):
+            if name == f"torchlens.sphere.engines.{module}" and not find_spec(library):
+                pytest.skip(f"{library} is not installed", allow_module_level=True)
+
+
+sys.meta_path.insert(0, AbsentEngines)
+collect_ignore = [] if find_spec("triton") else ["kernels"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 settings.load_profile("seeded")

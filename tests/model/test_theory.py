@@ -56,10 +56,11 @@ def test_loading_needs_neither_camb_nor_torch():
 def test_live_camb_gives_the_bundled_spectra_from_a_dict_or_its_own_class():
     settings = {**PLANCK_2018, "lmax": 1500, "lens_potential_accuracy": 1}
     live = Theory.from_camb(settings)
+    limit = 4e-3 if camb.__version__.startswith("1.") else 2e-3  # the two releases differ below l = 40
     np.testing.assert_allclose(live.phi[2:300], PLANCK.phi[2:300], rtol=2e-3)
     for kind in ("unlensed", "lensed", "gradient"):
         for pair in ("tt", "ee", "te"):
-            assert error(getattr(live, kind), getattr(PLANCK, kind), pair, 1500) < 2e-3
+            assert error(getattr(live, kind), getattr(PLANCK, kind), pair, 1500) < limit
     np.testing.assert_allclose(Theory.from_camb(camb.set_params(**settings)).phi, live.phi, rtol=1e-6)
 
 

@@ -113,6 +113,7 @@ def _named_columns(table: Table, orders: dict[int, str]) -> dict[str, Curve]:
 def _check_physical(cmb: dict[str, Curve]) -> None:
     """Below the damping tail, where CAMB's interpolation errors are small."""
     tt, ee, bb, te = (values[:TAIL] for values in cmb.values())
+    bb = bb[: bb.size // 2]  # at low accuracy CAMB 1 writes a negative BB in its last rows
     if min(tt.min(), ee.min(), bb.min()) < 0 or (te**2 > 1.01 * tt * ee).any() or ee.sum() > tt.sum():
         raise InputError(
             "These are no CMB spectra in the assumed order: a power is negative, or TE^2 > TT EE. "

@@ -12,9 +12,11 @@ from torchlens.errors import InputError
 PAIRS = ("tt", "ee", "bb", "te")  # in the order of CAMB's columns
 DEFAULT_LMAX = 6000  # enough for every preset
 GRADIENT_COLUMNS = [0, 1, 2, 4]  # T grad T, E grad E, B grad B and T grad E
-# Lensing draws on the unlensed sky up to REACH multipoles higher. CAMB's template continues a file's spectra
-# that far, or to its own end, and all but the file's last MARGIN multipoles are then good to 1%.
+# Lensing draws on the unlensed sky up to REACH multipoles higher. The bundled spectra continue a file's
+# that far, or to their own end, and all but the file's last MARGIN multipoles are then good to 1%.
 REACH, TEMPLATE_LMAX, MARGIN = 2500, 8000, 500
+CAMB_1_SPARE = 1000  # multipoles more to compute, since its last lensed and gradient ones are off by percents
+JOIN = 300  # multipoles, one acoustic period
 
 
 def by_pair(columns: NDArray) -> dict[str, NDArray]:
@@ -34,10 +36,15 @@ def run_camb(params: Any) -> dict[str, Any]:
             params = camb.set_params(**{"lmax": DEFAULT_LMAX, "lens_potential_accuracy": accuracy, **params})
         if not (params.WantCls and params.WantScalars and params.DoLensing):
             raise ValueError("WantCls, WantScalars and DoLensing must be set")
+        spare = CAMB_1_SPARE if camb.__version__.startswith("1.") else 0
+        params = params.copy()
+        params.max_l += spare
         results = camb.get_results(params)
+    except KeyError as error:  # CAMB 1's word for an unknown name
+        raise InputError(f"CAMB refused the parameters: {error} is not in allowed values.") from error
     except (camb.CAMBError, camb.baseconfig.CAMBFortranError, ValueError, TypeError) as error:
         raise InputError(f"CAMB refused the parameters: {error}") from error
-    lmax = len(results.get_lensed_scalar_cls()) - 1
+    lmax = len(results.get_lensed_scalar_cls()) - 1 - spare
     units = {"CMB_unit": "muK", "raw_cl": True}
     return {
         "unlensed": by_pair(results.get_unlensed_scalar_cls(lmax, **units)),
@@ -74,17 +81,27 @@ def read_camb(path: str | os.PathLike, lensed: str | os.PathLike | None, form: s
 def _lens(unlensed: Mapping[str, NDArray], phi: NDArray) -> dict[str, NDArray]:
     from camb.correlations import lensed_cls
 
+    from torchlens.model.theory import Theory
+
     last = min(int(np.cumprod(np.isfinite(cl)).sum()) for cl in (*unlensed.values(), phi)) - 1
     if last < 2000:  # the template cannot stand in for the acoustic peaks
         raise InputError(
             f"The spectra end at l = {last}, and lensing them needs l = 2000 or a lensedCls file."
         )
     top = max(last, min(last + REACH, TEMPLATE_LMAX))
-    ell = np.maximum(np.arange(last + 1.0), 1)
+    template = Theory.planck2018()
+
+    def continued(own: NDArray, model: NDArray) -> NDArray:
+        """The file's curve, and then the template's, scaled to its last multipoles."""
+        if top == last:
+            return own[: last + 1]
+        end = slice(last - JOIN, last + 1)
+        factor = np.linalg.norm(own[end]) / np.linalg.norm(model[end]) if model[end].any() else 0
+        return np.r_[own[: last + 1], factor * model[last + 1 : top + 1]]
+
+    ell = np.maximum(np.arange(top + 1.0), 1)
     scale = ell * (ell + 1) / (2 * np.pi)
-    columns = np.stack([scale * unlensed[pair][: last + 1] for pair in PAIRS], axis=1)
-    deflection = scale * ell * (ell + 1) * phi[: last + 1]
-    lensed = lensed_cls(
-        columns, deflection, top, min(last - MARGIN, top - REACH), use_lensing_template=top > last
-    )
+    columns = np.stack([scale * continued(unlensed[pair], template.unlensed[pair]) for pair in PAIRS], axis=1)
+    deflection = scale * ell * (ell + 1) * continued(phi, template.phi)
+    lensed = lensed_cls(columns, deflection, top, min(last - MARGIN, top - REACH))
     return by_pair(lensed / scale[: len(lensed), None])

@@ -11,7 +11,7 @@ from torchlens.sphere.engines.base import DTYPES, Engine
 # Class and remedy, by module. Modules are imported on demand, since their libraries are optional.
 ENGINES = {
     "ducc": ("DuccEngine", "Install ducc0."),
-    "harmonics": ("HarmonicsEngine", "Install torchlens with the 'harmonics' extra."),
+    "harmonics": ("HarmonicsEngine", "Install the 'harmonics' extra (x86-64 Linux), or use device='cpu'."),
     "triton": ("TritonEngine", "Install a CUDA build of torch, which brings Triton."),
 }
 
