@@ -7,7 +7,6 @@ import torch
 import torchlens as tl
 from skies import cap, small, sources
 from torchlens.calibration.agreement import Calibrator
-from torchlens.calibration.spectra import Expected
 from torchlens.sphere import almxfl
 
 K = 20
@@ -35,8 +34,7 @@ def test_the_gains_of_t_and_p_are_undone_exactly(survey):
         assert second.fields[field].gain / first.fields[field].gain == pytest.approx(gain, rel=3e-3)
         assert second.fields[field].miscalibrated
 
-    posterior = plain.estimators.posterior
-    calibrator = Calibrator(posterior, Expected.of(posterior.theory, posterior.qe_filter), 4)
+    calibrator = Calibrator(plain.estimators.posterior, 4)
     one, other = (calibrator(data).weighted for data in (plain, off))
     assert (one - other).norm() < 3e-3 * one.norm()
 

@@ -13,6 +13,7 @@ from torchlens.bandpowers.corrections import obstacle, prediction
 from torchlens.bandpowers.exported import Exported
 from torchlens.bandpowers.prediction import Prediction
 from torchlens.bandpowers.result import Measurement
+from torchlens.bandpowers.self_calibration import self_calibrated
 from torchlens.errors import ResourceError, choose
 from torchlens.writing import PathLike, atomic
 
@@ -81,5 +82,7 @@ def to_likelihood(result: Measurement, name: str) -> Exported:
         covariance=bands.covariance,
         n_samples=len(bands.simulations) * (result.config["run"]["covariance"] == "none"),
         obstacle=reason or "",
-        prediction=Prediction(result.windows, result.shrink) if reason else prediction(result, name),
+        prediction=Prediction(result.windows, result.shrink)
+        if reason
+        else self_calibrated(prediction(result, name), result.model),
     )

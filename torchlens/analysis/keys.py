@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torchlens.analysis.reconstruction import Reconstruction
 
 # Keys of [reconstruction] that only some results depend on. Any other belongs to the model.
-MEAN_FIELD = ("mean_field", "mean_field_sims")
+MEAN_FIELD = ("mean_field", "mean_field_column", "mean_field_sims")
 ITERATION = ("recipe", "tolerance", "steps", "curl", "curl_prior", "lmax_unlensed")
 APART = ("delens", "map_mean_field_sims", "partitions")
 
@@ -49,7 +49,10 @@ class Keys:
         reach = max(noise.experiment.lmax_sky, work.reconstructor.settings.lmax_unlensed)
 
         data = digest(_contents(files) if any(files) else config.simulation.seed)
-        model = digest(running_code(), _contents([tables, channels]), reading, pixels, layout, reach)
+        measured = data if work.agreement.foregrounds else None
+        model = digest(
+            running_code(), _contents([tables, channels]), reading, pixels, layout, reach, measured
+        )
         spectra, maps = {}, {}
         for name in ESTIMATORS:
             iterative, cross = name.startswith("map"), name.endswith("cross")

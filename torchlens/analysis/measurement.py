@@ -17,6 +17,7 @@ from torchlens.analysis.keys import Keys
 from torchlens.analysis.reconstruction import Reconstruction
 from torchlens.analysis.skies import Callback, UserSkies
 from torchlens.analysis.store import Result, Store, Task, digest
+from torchlens.calibration.agreement import Calibrator
 from torchlens.errors import InputError
 from torchlens.estimators.forecast import Forecast
 from torchlens.estimators.local_response import sky_moments
@@ -160,7 +161,7 @@ class Measuring:
         return result
 
     def _data(self, task: Task) -> Result:
-        measure = partial(self._measure, list(task.parts), self.work.data, None, None, keep=True)
+        measure = partial(self._measure, list(task.parts), self._observed, None, None, keep=True)
         # An empty context has no progress bars, which would show how the data's MAP converges.
         return measure() if self.config.run.blind is None else Context().run(measure)
 
@@ -179,6 +180,10 @@ class Measuring:
                 key = ("run", self.config.run.sim_seed, index)
                 twinned = with_twins(data.plain, data.noise, self.shared["cleaning"], key, 1 / data.weights)
                 data = replace(data, weighted=twinned)
+        try:
+            data = self._calibrated(data)
+        except InputError as error:
+            raise InputError(f"Simulation {index + self.config.run.first_sim}: {error}") from None
         result = self._measure(list(task.parts), data, phi, index, keep or self.has_mean_field)
         return (
             result | {"input": spectrum(phi).cpu().numpy()} | ({"phi": phi.numpy(force=True)} if keep else {})
@@ -199,7 +204,7 @@ class Measuring:
     ) -> Result:
         """These estimators' raw spectra of one sky: the data, or the simulation `index` lensed by phi."""
         rec, result = self.work.reconstructor, dict[str, Any]()
-        # The co-add never takes the splits' solutions, or it would depend on which estimators are listed.
+        # The co-add takes only solutions that the sky came with, or it would depend on the other estimators.
         crossed = any(name.endswith("cross") for name in names)
         coadd, splits = (
             sky.sharing(names),
@@ -264,7 +269,7 @@ class Measuring:
 
     def _realised_data(self, name: str, subset: Subset) -> Realisation:
         """Every draw filters the same data, so a solution is kept if there is ample room for it."""
-        data = self._prefiltered if name.endswith("cross") else self.work.data
+        data = self._prefiltered if name.endswith("cross") else self._observed
         if (name, subset) in self._solved:
             return Realisation(data, subset, *self._solved[name, subset])
         engine, potential = self.work.reconstructor.engine, None
@@ -287,7 +292,20 @@ class Measuring:
 
     @cached_property
     def _prefiltered(self) -> Prepared:
-        return self.work.data.prefiltered(CALIBRATED_ERROR)
+        return self._observed.prefiltered(CALIBRATED_ERROR)
+
+    @cached_property
+    def _observed(self) -> Prepared:
+        return self._calibrated(self.work.data)
+
+    def _calibrated(self, sky: Prepared) -> Prepared:
+        return sky if self.calibrator is None else self.calibrator(sky)
+
+    @cached_property
+    def calibrator(self) -> Calibrator | None:
+        data, section = self.work.data, self.config.reconstruction
+        wanted = section.calibrate and section.compare_spectra
+        return Calibrator(data.estimators.posterior, data.n_splits) if wanted else None
 
     @cached_property
     def shared(self) -> Result:

@@ -4,7 +4,8 @@ import inspect
 import math
 import time
 from collections.abc import Iterator
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from torchlens.analysis.keys import Keys
 from torchlens.analysis.outputs import FIGURE, RESULTS, delensing_files, kappa_files
 from torchlens.analysis.results import NORMALISATION, ResultFile
 from torchlens.analysis.simulation import SIMULATED, is_simulated, stored_truth
+from torchlens.calibration.agreement import Agreement, agreement, divided
 from torchlens.errors import InputError
 from torchlens.estimators.delensing import unmeasurable
 from torchlens.estimators.estimate import Delensed, Estimate
@@ -96,29 +98,39 @@ class Reconstruction:
         self.descriptions, self.simulated = found.descriptions, is_simulated(config)
         self._true_kappa = stored_truth(config) if found.sky is None else found.sky.kappa.cpu()
         own = section.given("mean_field_sims", "map_mean_field_sims", "whole_sphere")
-        self.reconstructor = Reconstructor(
-            theory, self.experiment, **config.settings, **own, **config.backend
-        )
+        build = partial(Reconstructor, theory, **config.settings, **own, **config.backend)
+        self.reconstructor = build(self.experiment)
         iterative = any(name.startswith("map") for name in config.estimators)
         if iterative:
             self.reconstructor.settings.require_map()
         self.options = section.given("recipe", "tolerance", "steps", "mean_field", "curl")
         if isinstance(section.mean_field, Path):
+            lmax, option = self.reconstructor.settings.lmax_phi, "`[reconstruction] mean_field_column`"
             self.options["mean_field"] = read_potential(
-                section.mean_field, self.reconstructor.settings.lmax_phi
+                section.mean_field, lmax, section.mean_field_column, option=option
             )
         twins = cleaned_splits(config, found)
         self.cleaned_descriptions = twins.descriptions if twins else {}
+        others: dict[str, Any] = {"cleaned": twins.splits if twins else None, "seed": config.simulation.seed}
         with naming_splits(config):
-            self.data = self.reconstructor.prepare(
-                found.splits, cleaned=twins.splits if twins else None, seed=config.simulation.seed
-            )
+            self.data = self.reconstructor.prepare(found.splits, **others)
             measured = section.delens and not self.unmeasurable
             self._large_scale_b = self.reconstructor.large_scale_b(found.splits) if measured else None
         if self.channels is None:  # else each has had this check
             check_noise(config, self.data)
         if iterative:
             require_apodised(self.data.noise, theory)
+        with naming_splits(config):
+            self.agreement = agreement(self.data) if section.compare_spectra else Agreement({})
+        if self.agreement.foregrounds:
+            self.experiment = self.experiment.replace(**self.agreement.foregrounds)
+            self.reconstructor = build(self.experiment)
+            self.data = self.reconstructor.prepare(found.splits, **others)
+        self.gains = self.agreement.gains if section.calibrate else {}
+        self.data = divided(self.data, self.gains)
+        if self._large_scale_b is not None:
+            modes = self._large_scale_b.modes / self.gains.get("P", 1.0)
+            self._large_scale_b = replace(self._large_scale_b, modes=modes)
         # What `write` did with the results that were there: HDF5 groups, and FITS files.
         self.kept: list[str] = []
         self.removed: list[Path] = []
@@ -171,6 +183,9 @@ class Reconstruction:
             results.add_estimate(name, estimate)
             key = {"INPUTKEY": (keys[name], "of code, settings and data")}
             cards = self.cards(name, estimate.mean_field is not None) | key
+            cards |= {
+                f"GAIN_{field}": (gain, "the splits were divided by it") for field, gain in self.gains.items()
+            }
             self.write_kappa(estimate.kappa, *kappa_files(config.output, name), cards, overwrite)
             if config.reconstruction.delens:
                 with progress.task(f"Delensing with {name}"):

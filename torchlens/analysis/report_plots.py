@@ -117,6 +117,19 @@ class Plots:
             axes.plot(result.shrink * np.arange(2, ratio.size), ratio[2:], color=colour, label=name)
         return _finished(axes, "From the differences of the splits")
 
+    def cmb(self, field: str) -> Plot:
+        found, name = self.result.agreement[field], "TT" if field == "T" else "EE"
+        axes = _axes("CMB multipole", f"{name} / {'fit' if self.result.blinded else 'fiducial'}")
+        axes.axhline(1, color="black", linewidth=1)
+        lines = axes.plot(found["multipoles"], found["splits"].T, color=ORANGE, linewidth=0.6)
+        lines[0].set_label("each split")
+        options = {"fmt": "o", "markersize": 2, "linewidth": 0.8, "color": BLUE, "label": "all splits"}
+        axes.errorbar(found["multipoles"], found["measured"], found["errors"], **options)
+        axes.plot(found["multipoles"], found["fitted"], color=RED, label="fit")
+        reach = 6 * np.median(found["errors"]) + 0.02
+        axes.set_ylim(found["fitted"].min() - reach, found["fitted"].max() + reach)
+        return _finished(axes, f"The splits' {name} cross-spectra")
+
     def curl(self) -> Plot | None:
         if not self.result.curls:
             return None

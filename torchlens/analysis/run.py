@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -213,7 +214,12 @@ class Run:
             windows=bins.windows,
             signal=posterior.prior * to_kappa(posterior.lmax_phi),
             noise_colour=job.shared.get("colour"),
-            model=described(posterior),
+            model=described(posterior)
+            | {"calibration": job.calibrator.derivatives if job.calibrator else {}},
+            agreement={
+                name: asdict(one if phrase is None else one.blinded)
+                for name, one in work.agreement.fields.items()
+            },
         )
         collected = []
         with progress.task("Collecting", len(config.estimators)) as advance:

@@ -91,11 +91,11 @@ class UserSkies:
             with reading(path) as name:
                 found = name.stat()
             stamps.append((str(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns))
-        return digest(stamps)
+        return digest(stamps, self.config.run.sim_phi_column)
 
     def contents(self, index: int) -> str:
         if self.in_files:
-            return digest([file_digest(path) for path in self.files(index)])
+            return digest([file_digest(path) for path in self.files(index)], self.config.run.sim_phi_column)
         return digest(self._called(index)[1])
 
     def sky(self, work: Reconstruction, index: int, contents: str) -> tuple[Prepared, torch.Tensor]:
@@ -124,7 +124,8 @@ class UserSkies:
 
     def _read(self, work: Reconstruction, index: int) -> tuple[Any, Any]:
         (*paths, potential), count = self.files(index), self.config.n_splits
-        phi, splits = read_potential(potential, work.reconstructor.settings.lmax_phi), {}
+        lmax, column = work.reconstructor.settings.lmax_phi, self.config.run.sim_phi_column
+        phi, splits = read_potential(potential, lmax, column, option="`[run] sim_phi_column`"), {}
         if work.channels is None:
             return _read_like(self.config, work.experiment, work.frame, paths), phi
         for number, (name, experiment) in enumerate(work.channels.weights.channels.items()):

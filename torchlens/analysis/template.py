@@ -23,6 +23,7 @@ preset = {preset:<19} # any Experiment field may follow and override it
 #pixel_window = true         # maps need it: true for real maps, false for maps from alm2map
 #ivar = "ivar.fits"          # in uK^-2 per pixel; or a list, one for each split
 #mask = "mask.fits"
+#foreground_t = "sources.txt"  # C_l in uK^2 sr; by default it is measured from the splits
 
 # HEALPix maps, CAR maps or alm. Without [data], the data are one simulation.
 #[data]

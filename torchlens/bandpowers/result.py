@@ -98,6 +98,8 @@ class Measurement:
     # The fiducial spectra, the isotropic noise and the estimators' settings, for the likelihood.
     model: dict[str, Any] = field(default_factory=dict)
     simulated: bool = False  # whether the data are known to be a simulation
+    # The splits' spectra against the fiducial ones: the fields of a `FieldAgreement`, for T and for P.
+    agreement: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def has_rdn0(self) -> bool:

@@ -42,6 +42,14 @@ class FieldAgreement:
     def miscalibrated(self) -> bool:
         return abs(self.gain - 1) > SIGNIFICANT * self.gain_error
 
+    @property
+    def blinded(self) -> "FieldAgreement":
+        """Over the fit, which takes up how much lensing has smoothed the peaks."""
+        curves = {
+            name: getattr(self, name) / self.fitted for name in ("measured", "errors", "splits", "fitted")
+        }
+        return replace(self, **curves)
+
 
 @dataclass(frozen=True, eq=False)
 class Agreement:
@@ -53,9 +61,13 @@ class Agreement:
         curves = {f"foreground_{name.lower()}": one.foreground for name, one in self.fields.items()}
         return {key: curve for key, curve in curves.items() if curve is not None}
 
+    @property
+    def gains(self) -> dict[str, float]:
+        """Those that clearly differ from 1, by field."""
+        return {name: one.gain for name, one in self.fields.items() if one.miscalibrated}
+
     def calibrated(self, data: Prepared) -> Prepared:
-        """The data divided by each gain that clearly differs from 1."""
-        return divided(data, {name: one.gain for name, one in self.fields.items() if one.miscalibrated})
+        return divided(data, self.gains)
 
 
 def agreement(data: Prepared) -> Agreement:
@@ -121,8 +133,8 @@ def divided(data: Prepared, gains: dict[str, float]) -> Prepared:
 class Calibrator:
     """Divides every sky of a run by its own gains, so that the simulations hold the scatter of that fit."""
 
-    def __init__(self, posterior: Posterior, expected: Expected, n_splits: int) -> None:
-        self._posterior = posterior
+    def __init__(self, posterior: Posterior, n_splits: int) -> None:
+        self._posterior, expected = posterior, Expected.of(posterior.theory, posterior.qe_filter)
         bands = field_bands(posterior.theory, posterior.noise, expected)
         self.fits = {one.field: GainFit(one, n_splits, one.foreground.any()) for one in bands}
 

@@ -21,7 +21,7 @@ def bright_peaks(noise: Noise, halves: Tensor, spin: int) -> tuple[float, float]
     is the matched one for sources. A peak must show in both halves, since cross-only ignores it otherwise.
     """
     engine, lmax = noise.engine, noise.lmax
-    grid, low = engine.lensing_grid(3 * lmax // 2), max(2 * lmax // NEIGHBOURHOOD, 2)
+    grid, low = engine.lensing_grid(5 * lmax // 4), max(2 * lmax // NEIGHBOURHOOD, 2)
     rings, coarse = engine.rings(grid, lmax), engine.rings(grid, low, weighted=True)
 
     def integral(values: Tensor) -> float:

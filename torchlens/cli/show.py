@@ -72,6 +72,7 @@ def inputs(work: Reconstruction) -> None:
     _noise("Noise", data.assumed_levels, data.noise_levels)
     if (twins := data.twins) is not None:
         _noise("Cleaned", twins.assumed_levels, twins.noise_levels)
+    _agreement(work)
     settings = work.reconstructor.settings
     variant = settings.variant
     options = [
@@ -83,6 +84,21 @@ def inputs(work: Reconstruction) -> None:
     if any(options):
         _line("Options", "; ".join(str(option) for option in options if option))
     _line("Engine", f"{engine.name} on {engine.device}, {engine.precision} precision\n")
+
+
+def _agreement(work: Reconstruction) -> None:
+    for name, found in work.agreement.fields.items():
+        gain = f"{found.gain:.3f} +- {found.gain_error:.3f} against the fiducial CMB"
+        gain = gain if found.gain_error else "too few modes to measure it"
+        _line(f"Gain {name}", gain + ("; the splits are divided by it" if name in work.gains else ""))
+        level = f"D_l = {found.foreground_level:.3g} uK^2 at l = {found.quoted_at}"
+        source = (
+            "as stated" if found.foreground is None else "measured; they go into the filter and simulations"
+        )
+        _line(f"Foregr. {name}", f"{level}, {source}" if found.foreground_level else "none")
+        if work.data.n_splits > 2:
+            powers = ", ".join(f"{power:.3f}" for power in found.split_powers)
+            _line(f"Splits {name}", f"each shares {powers} of the expected power with the others")
 
 
 def coadd(channels: Channels) -> None:

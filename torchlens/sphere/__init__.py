@@ -4,6 +4,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+import torchlens.source  # noqa: F401 (its digest must be of the code as it is loaded)
 from torchlens.errors import InputError
 from torchlens.sphere.alm import almxfl, dot, lmax_of, n_alm, resize, spectrum
 from torchlens.sphere.autograd import keeping_graphs
