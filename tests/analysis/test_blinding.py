@@ -61,7 +61,11 @@ def test_only_the_band_powers_differ_between_the_skies(runs):
         name for name in first if np.asarray(first[name]).tobytes() != np.asarray(second[name]).tobytes()
     }
     groups = [f"{kind}/{name}" for kind in ("estimators", "curls") for name in NAMES]
+    differ = {name for name in differ if not name.startswith("agreement/")}
     assert differ == {":key", *(f"{group}/{term}" for group in groups for term in ("values", "raw"))}
+    # The splits' EE is shown over its fit, and nothing of their BB, which is nearly all lensing.
+    assert (first["agreement/P/fitted"] == 1).all() and list(low.agreement) == ["P"]
+    assert abs(first["agreement/P:gain"] - second["agreement/P:gain"]) < 0.3 * first["agreement/P:gain_error"]
     for _, blind, _ in runs.values():
         for bands in (*blind.estimators.values(), *blind.curls.values()):
             np.testing.assert_array_equal(bands.raw, bands.values + bands.bias)

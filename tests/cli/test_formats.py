@@ -67,7 +67,7 @@ def setup(run):
 
 @pytest.fixture
 def kappa(run, setup, monkeypatch):
-    monkeypatch.setattr(reconstruction, "draw", lambda *_: None)  # which would take most of the time
+    monkeypatch.setattr(reconstruction, "draw", lambda *_, **__: None)  # which would take most of the time
     monkeypatch.setattr(mean_field, "QE_ERROR", 1e-6)
 
     def reconstruct(save, suffix="fits", **settings):

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from torchlens import bandpowers
 from torchlens.analysis.executors import Executor
-from torchlens.analysis.store import Result, Store, Task, digest
+from torchlens.analysis.store import Result, Store, Task, digest, file_digest
 from torchlens.bandpowers.arrays import MIN_SPLITS, count, positive
 from torchlens.bandpowers.conditioning import SCHEMES, SplitEstimate
 from torchlens.bandpowers.cosmology import PARAMETERS, THETA, Cosmology, ThetaModel
@@ -18,8 +19,8 @@ from torchlens.bandpowers.likelihood import Covariance, Likelihood
 from torchlens.bandpowers.survey import EDGES, LABELS, PIXEL_ARCMIN, Survey, exact_covariance, taper
 from torchlens.errors import ConvergenceError, InputError
 from torchlens.model.theory import Theory
+from torchlens.source import running_code
 
-SURVEYS_VERSION, MODEL_VERSION, FITS_VERSION = 1, 1, 1  # raised when a change of code changes the results
 MATRICES = ("noise_variance", "sample_variance")
 SUBSETS = ("TT", "TE", "EE", "TT,TE", "TT,EE", "TE,EE")
 ALL = ",".join(LABELS.names)
@@ -90,11 +91,14 @@ class Study:
     @cached_property
     def tasks(self) -> dict[str, list[Task]]:
         s, lensed = self.settings, dict(self.lensed)
-        surveys = digest(SURVEYS_VERSION, lensed, s.edges, s.cases, s.simulations, s.seed)
-        model = digest(MODEL_VERSION, lensed, s.edges, CAMB)
-        fits = digest(FITS_VERSION, surveys, model)
+        # A run's tasks use none of the package `bandpowers`, so `running_code` leaves it out.
+        own = [Path(__file__), *sorted(Path(bandpowers.__file__).parent.glob("*.py"))]
+        code = digest(running_code(), [file_digest(path) for path in own])
+        surveys = digest(code, lensed, s.edges, s.cases, s.simulations, s.seed)
+        model = digest(code, lensed, s.edges, CAMB)
+        fits = digest(surveys, model)
         counts = (1, 1, s.cobaya, s.surveys, s.surveys)
-        keys = (model, model, digest(MODEL_VERSION, surveys, model), surveys, fits)
+        keys = (model, model, fits, surveys, fits)
         return {
             kind: [Task(kind, index, key) for index in range(n)]
             for kind, n, key in zip(KINDS, counts, keys, strict=True)
