@@ -17,7 +17,7 @@ from cobaya.model import get_model
 from footprints import survey
 from measure import header, row
 from scipy.optimize import minimize_scalar
-from validate_calibration import foregrounds
+from validate_calibration import foreground_files, foregrounds
 from validate_likelihood import LIKELIHOOD, Scaled
 
 import torchlens as tl
@@ -28,8 +28,9 @@ from torchlens.sphere import spectrum
 # The keys of [experiment]. The masked survey has the wide footprint, with holes and uneven depth.
 CASES = {name: {"preset": name} for name in ("act-t", "so-t", "so-tp", "s4-p")}
 CASES["masked"] = {"preset": "so-t", "noise_t": 8.0, "beam_fwhm": 2.0, "lmin": 300}
-# The potential's power and the CMB's, over the fiducial, and the foregrounds in uK^2 at l = 3000.
-SKIES = ((1.0, 1.0, 0), (1.2, 1.0, 0), (1.0, 1.05, 0), (1.0, 1.0, 22))
+# The potential's power and the CMB's over the fiducial, the foregrounds in uK^2 at l = 3000, and whether the
+# config states them. Foregrounds add a scatter that only the last two skies share.
+SKIES = ((1, 1, 0, False), (1.2, 1, 0, False), (1, 1.05, 0, False), (1, 1, 22, False), (1, 1, 22, True))
 
 
 class Case:
@@ -42,7 +43,7 @@ class Case:
             write_map(folder / "ivar.fits", self.experiment.ivar, self.experiment.pixels, units="")
             self.keys = self.keys | {"ivar": folder / "ivar.fits", "pixel_window": False}
 
-    def run(self, sky, seed, estimators):
+    def run(self, sky, seed, estimators, stated):
         paths = [self.folder / f"split{index}.fits" for index in range(4)]
         for path, split in zip(paths, sky.splits, strict=True):
             if sky.pixels is None:
@@ -51,16 +52,16 @@ class Case:
                 write_map(path, split, sky.pixels, overwrite=True)
         run = {"simulations": 4, "rdn0_simulations": 3, "n1_simulations": 0, "sim_seed": seed}
         config = {"output": self.folder / "out", "shrink": self.shrink, "estimators": estimators}
-        config |= {"experiment": self.keys, "data": {"splits": paths}}
-        return tl.run(config | {"run": run | {"noise": "model", "report": False}})
+        config |= {"experiment": self.keys | stated, "data": {"splits": paths}}
+        return tl.run(config | {"run": run | {"report": False}})
 
     def amplitudes(self, seed, estimators):
         """For each of SKIES and each estimator, freed of the cosmic variance of the sky's potential."""
         found = np.zeros((len(SKIES), len(estimators)))
-        for index, (potential, cmb, level) in enumerate(SKIES):
+        for index, (potential, cmb, level, stated) in enumerate(SKIES):
             experiment = self.experiment.replace(**foregrounds(self.shrink, level))
             sky = tl.simulate(self.theory.theory(potential, cmb).shrunk(self.shrink), experiment, seed=seed)
-            result = self.run(sky, seed, estimators)
+            result = self.run(sky, seed, estimators, foreground_files(self.folder, level) if stated else {})
             luck = result.windows @ (spectrum(sky.kappa).numpy() - potential * result.signal)
             for column, name in enumerate(estimators):
                 found[index, column] = self.best(result, name, result[name].values - luck, cmb)
@@ -105,9 +106,19 @@ def main():
     def mean(values):
         return f"{values.mean():.3f} ± {values.std(ddof=1) / len(values) ** 0.5:.3f}"
 
-    header("case", "estimator", "skies", "fiducial", "potential x 1.2", "CMB x 1.05", "foregrounds")
+    header(
+        "case",
+        "estimator",
+        "skies",
+        "fiducial",
+        "potential x 1.2",
+        "CMB x 1.05",
+        "foregrounds",
+        "over stated",
+    )
     for name, (fiducial, *others) in zip(names, np.transpose(found, (2, 1, 0)), strict=True):
-        row(arguments.case, name, len(found), mean(fiducial), *(mean(1 + one - fiducial) for one in others))
+        paired = [*(1 + one - fiducial for one in others[:-1]), 1 + others[-2] - others[-1]]
+        row(arguments.case, name, len(found), *map(mean, [fiducial, *paired]))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,13 @@ def foregrounds(shrink, level=22.0):
     return {"foreground_t": sources + power_law(shrink, level / 2, 0.7), "foreground_p": sources / 100}
 
 
+def foreground_files(folder, level):
+    """The keys of [experiment] that state those."""
+    for key, curve in foregrounds(1, level).items():
+        np.savetxt(folder / f"{key}.txt", np.column_stack([np.arange(curve.size), curve]))
+    return {key: folder / f"{key}.txt" for key in ("foreground_t", "foreground_p")}
+
+
 class Mistakes:
     """Each method gives the maps, changes to [experiment], and the mask, of one sky with one mistake."""
 
@@ -190,10 +197,7 @@ def scatter(arguments):
     header("preset", "foregrounds", "rms amplitude without the fit", "ratio with it")
     for preset, level in ((preset, level) for preset in arguments.presets for level in (0, 22)):
         with tempfile.TemporaryDirectory() as folder:
-            experiment, found = {"preset": preset}, []
-            for key, curve in foregrounds(1, level).items():
-                experiment[key] = Path(folder) / f"{key}.txt"
-                np.savetxt(experiment[key], np.column_stack([np.arange(curve.size), curve]))
+            experiment, found = {"preset": preset} | foreground_files(Path(folder), level), []
             config = {"output": folder, "shrink": arguments.shrink, "estimators": ["qe-cross"]}
             run = {
                 "simulations": arguments.skies,

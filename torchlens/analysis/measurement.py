@@ -134,10 +134,10 @@ class Measuring:
         """What all skies share: the noise, the analytic curves, and the mean field inside the estimators."""
         rec, data, result = self.work.reconstructor, self.work.data, {}
         if self.measured_noise:
-            result["colour"] = noise_colour(rec.theory, data)
+            result["colour"] = noise_colour(rec.theory, self._observed)
         if (cleaned := rec.settings.cleaned) is not None:
             result["cleaning"] = (
-                measured_extra_noise(rec.theory, data, result["colour"])
+                measured_extra_noise(rec.theory, self._observed, result["colour"])
                 if self.measured_noise
                 else extra_noise(cleaned, data.noise.experiment)
             )
