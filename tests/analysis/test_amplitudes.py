@@ -115,7 +115,6 @@ def test_measured_foregrounds_give_the_amplitude_of_stated_ones(tmp_path):
         splits,
         names,
         keys={"foreground_t": tmp_path / "sources.txt"},
-        rdn0_simulations=4,
     )
     found = measured(tmp_path, "so-t", k, splits, names, report=True)
     assert found.agreement["T"]["foreground_level"] == pytest.approx(22, rel=0.2)

@@ -53,7 +53,7 @@ def saved(folder, name, splits):
     return paths
 
 
-def test_every_estimator_measures_the_input(tmp_path):
+def test_a_run_stores_every_estimator_and_its_maps(tmp_path):
     result = tl.run(config(tmp_path, tl.ESTIMATORS, simulations=6, rdn0_simulations=3, keep_kappa=True))
     stored, truth = tl.read_bandpowers(tmp_path / "bandpowers.h5"), tl.simulate(*small("s4-p", K)).kappa
     assert list(stored.estimators) == list(tl.ESTIMATORS) and list(stored.curls) == ["qe", "qe-cross"]
