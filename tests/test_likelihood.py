@@ -40,9 +40,12 @@ class Scaled(Theory):
 
 @pytest.fixture
 def saved(result, tmp_path):
+    """The likelihood of a run that fitted no gains, which would take out the CMB's amplitude."""
+
     def save(name="qe-cross", **changes):
         if name not in EXPORTED:
-            EXPORTED[name] = to_likelihood(result, name)
+            model = {key: value for key, value in result.model.items() if key != "calibration"}
+            EXPORTED[name] = to_likelihood(replace(result, model=model), name)
         replace(EXPORTED[name], **changes).save(tmp_path / "likelihood.npz")
         return str(tmp_path / "likelihood.npz")
 
@@ -60,17 +63,17 @@ def best(model):
     return minimize_scalar(lambda amplitude: -model.logpost([amplitude]), bounds=(0, 2), method="bounded").x
 
 
-@pytest.mark.parametrize("name", ["qe-cross", "map"])
-def test_cobaya_recovers_the_amplitude_of_a_sky_with_other_spectra(result, saved, name):
+@pytest.mark.parametrize(("name", "cmb"), [("qe-cross", 1.03), ("map", 0.97)])
+def test_cobaya_recovers_the_amplitude_of_a_sky_with_other_spectra(result, saved, name, cmb):
     shifts = Shifts(result, name)
-    changes = {key: (0.2 if key == "pp" else 0.03) * cl for key, cl in shifts.sky.fiducial.items()}
+    changes = {key: (0.2 if key == "pp" else cmb - 1) * cl for key, cl in shifts.sky.fiducial.items()}
     scale, bias = shifts.gaussian(changes)
     values = 1.2 * result[name].fiducial * (1 + scale) ** 2 + bias + shifts.n1(changes)
     file = saved(name, values=values)
-    plain = best(model(file, 1.03, correct_cmb=False, correct_potential=False))
+    plain = best(model(file, cmb, correct_cmb=False, correct_potential=False))
     assert plain == pytest.approx(result[name].amplitude(values)[0], abs=1e-4)
-    assert abs(best(model(file, 1.03)) - 1.2) < 0.15 * abs(plain - 1.2)
-    assert best(model(file, 1.03, correct_cmb=False)) == best(model(file))
+    assert abs(best(model(file, cmb)) - 1.2) < 0.15 * abs(plain - 1.2)
+    assert best(model(file, cmb, correct_cmb=False)) == best(model(file))
 
 
 def test_it_is_gaussian_in_the_bins_asked_for_unless_the_covariance_is_raw(result, saved):

@@ -5,11 +5,13 @@ import pytest
 
 import torchlens as tl
 from finished import K, folder, result, with_settings  # noqa: F401
+from skies import small
 from torchlens.analysis.export import to_likelihood
 from torchlens.bandpowers import corrections
 from torchlens.bandpowers.binning import Bins
 from torchlens.bandpowers.corrections import Shifts, obstacle, prediction
 from torchlens.bandpowers.expectation import Expectation, described
+from torchlens.model.lensed_gradient import LensedGradient
 
 # ruff: noqa: F811
 
@@ -128,3 +130,23 @@ def test_a_map_that_did_not_follow_the_curvature_is_exported_without_corrections
     assert "collect them again" in exported.obstacle and not exported.prediction.normalisation
     changes = scaled(Shifts(old, "qe-cross"), 0.1)
     np.testing.assert_array_equal(*(Shifts(one, "qe-cross").gaussian(changes) for one in (old, result)))
+
+
+@pytest.mark.parametrize("name", ["qe-cross", "map-cross", "map"])
+def test_foregrounds_are_in_the_gaussian_bias_of_cross_only_spectra_too(name):
+    theory, experiment = small("so-t", K, foreground_t=np.full(61, 0.2))
+    made = tl.Forecast(theory, experiment)
+    found = Expectation(described(made._posterior), name, made.lmax_phi, False)({})
+    np.testing.assert_allclose(found.n0[2:] / found.scale[2:] ** 2, made.n0(name)[2:], rtol=0.05)
+
+
+def test_the_gradient_spectrum_is_cambs_and_lowers_the_response_of_temperature(folder, result):
+    theory = THEORY.shrunk(5)
+    lens, band = LensedGradient(theory.unlensed["tt"], theory.phi, 600), slice(20, 601)
+    expected = theory.gradient["tt"][band] / theory.lensed["tt"][band]
+    np.testing.assert_allclose(
+        lens.gradient(theory.phi)[band] / lens(theory.phi)["tt"][band], expected, atol=0.003
+    )
+    shifts = Shifts(stored(result, folder, forecast("T")), "qe-cross")
+    scale = shifts.gaussian(scaled(shifts, 0.2, ["pp"]))[0]
+    assert np.all((scale < 0) & (scale > -0.005))

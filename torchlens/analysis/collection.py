@@ -39,7 +39,7 @@ class Collected:
         self.inputs = self._stack(plan.skies, "input")
         # Of the sky over which the modes of the estimate are spread.
         self.sky_fraction = float(np.average(first**2 * reciprocal(second), weights=self.posterior.prior > 0))
-        self._tasks = [job.data, *plan.skies]
+        self._tasks, self._iterative = [job.data, *plan.skies], name.startswith("map")
         self._response, self._noise = self._own_curvature()
         response = self._response[1:, 0]
         self.factor, error = normalisation(
@@ -48,7 +48,12 @@ class Collected:
             self._stack(plan.skies, f"{name}/power") * reciprocal(second) / response**2,
             self.sky_fraction,
         )
-        self._scale, self._error = reciprocal(second) / self.factor**2, 2 * error / self.factor
+        local = self.factor
+        if self._iterative and job.work.data.estimators.anisotropic:
+            # A MAP fills in a taper, and reaches past an edge. So what it responds beyond the whole sky's is
+            # a gain in area, which enters its power once and not squared.
+            local = np.minimum(local, self._analytic[0])
+        self._scale, self._error = reciprocal(second) / (self.factor * local), 2 * error / self.factor
 
     def spectra(self) -> list[Spectra]:
         """Of the potential, and of the curl if the estimator has one."""
@@ -124,18 +129,22 @@ class Collected:
         The MAP is `g / (1 / C_L + H)`. A sky with h times the simulations' curvature H has a gradient that
         responds about h times as much. RDN0 is the power of that gradient over the fiducial R_L squared.
         """
-        posterior = self.posterior
-        if self.name.startswith("qe"):
-            ones = np.ones((len(self._tasks), 2, posterior.lmax_phi + 1))
+        if not self._iterative:
+            ones = np.ones((len(self._tasks), 2, self.posterior.lmax_phi + 1))
             return ones, ones
-        curvature, weight = Curvature.of(posterior), posterior.wiener_weights(posterior.settings.curl)
-        rows = slice(len(weight))
-        h = realised_curvature(self._filtered, self._filtered[1:].mean(0), curvature)[:, rows]
-        mean_field = curvature.mean_field(posterior.noise.foreground if self.name.endswith("cross") else None)
-        # The prior's share of 1 / C_L + H, where H = R - M.
-        induced = (posterior.priors * posterior.qe.gain * mean_field)[rows]
-        prior = (1 - weight) / np.maximum(1 - (1 - weight) * induced, 1 - weight)
-        return h / (prior + (1 - prior) * h), (prior / (1 - weight) / h) ** 2
+        weight, filtered = self.posterior.wiener_weights(self.posterior.settings.curl), self._filtered
+        h = realised_curvature(filtered, filtered[1:].mean(0), Curvature.of(self.posterior))[:, : len(weight)]
+        prior = self._analytic * (1 - weight)  # its share of 1 / C_L + H
+        return h / (prior + (1 - prior) * h), (self._analytic / h) ** 2
+
+    @cached_property
+    def _analytic(self) -> NDArray:
+        """The MAP's response `R / (1 / C_L + R - M)` on a whole sky, over the W_L that its tasks took."""
+        posterior = self.posterior
+        weight = posterior.wiener_weights(posterior.settings.curl)
+        common = posterior.noise.foreground if self.name.endswith("cross") else None
+        induced = posterior.priors * posterior.qe.gain * Curvature.of(posterior).mean_field(common)
+        return 1 / np.maximum(1 - (1 - weight) * induced[: len(weight)], 1 - weight)
 
     def _rdn0(self) -> tuple[NDArray, NDArray, NDArray]:
         """The data's draws, the simulations', and what the simulations' spectra predict of theirs."""
@@ -152,7 +161,9 @@ class Collected:
 
     @cached_property
     def _filtered(self) -> NDArray:
-        return self._stack(self._tasks, f"{self.name}/filtered")
+        """Within the fields' ranges. Below lmin the pixel filter fits the mask's edges, and not the sky."""
+        used = self.posterior.noise.used.T
+        return self._stack(self._tasks, f"{self.name}/filtered") * used[:, :, None] * used[:, None]
 
     def _map(self, task: Task) -> Tensor:
         return torch.from_numpy(self._load(task, f"{self.name}/map"))

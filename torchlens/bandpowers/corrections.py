@@ -62,7 +62,10 @@ class Shifts:
     def gaussian(self, changes: Changes) -> NDArray:
         """Two rows: the relative change of the response, and the change of N0 less RDN0."""
         found, base, result = self.sky(changes), self._base, self._result
-        scale = self._binned((found.scale - base.scale) * reciprocal(base.scale), result.signal)
+        rise = (found.scale - base.scale) * reciprocal(base.scale)
+        if "pp" in changes:
+            rise -= self.sky.shortfall(found.sky) - self.sky.shortfall(base.sky)
+        scale = self._binned(rise, result.signal)
         bias = self._level * self._binned((found.n0 - base.n0) * self._units)
         return np.array([scale / (result.windows @ result.signal), bias])
 

@@ -19,12 +19,14 @@ from torchlens.estimators.posterior import Posterior
 from torchlens.estimators.response import Delensing, Quadratic, covariance, reciprocal
 from torchlens.estimators.variant import Form, Variant
 from torchlens.model.fields import diagonal
+from torchlens.model.lensed_gradient import LensedGradient
 from torchlens.model.partial_lensing import PartialLensing
 from torchlens.model.theory import Theory, spectra_matrix
 from torchlens.model.wiener import isotropic_filter
 
 Changes = Mapping[str, NDArray]  # of some of tt, ee, bb, te and pp, the potential's spectrum
 ITERATIONS = 5
+STRONGEST = 1.5  # of the true potentials, over the fiducial
 N1_STEPS, N1_MULTIPOLES = 48, 14
 
 
@@ -46,7 +48,7 @@ def described(posterior: Posterior) -> dict[str, Any]:
         "variant": asdict(qe.variant),
         "curl": posterior.settings.curl,
         "lmax_unlensed": posterior.settings.lmax_unlensed,
-        "own_curvature": True,  # whether the MAP's band powers follow each sky's; before 0.4 they did not
+        "own_curvature": True,  # whether the MAP's band powers follow each sky's, which 0.3.0's did not
     }
 
 
@@ -142,6 +144,18 @@ class Expectation:
         true = {name: cl + changes.get(name, 0) for name, cl in self.fiducial.items()}
         return self._map(true) if self.iterative else self._qe(true)
 
+    def shortfall(self, sky: Misled) -> NDArray:
+        """The share of this sky's response that its lensed TT overstates, since it follows C^{T grad T}."""
+        if "t" not in self._components:
+            return np.zeros(sky.lmax_phi + 1)
+        lens, weights = self._temperature, sky.weights.copy()
+        weights[:, 0, 0] += lens.gradient(sky.potential) - lens(sky.potential)["tt"]
+        return (sky.response[0] - replace(sky, weights=weights).response[0]) * reciprocal(sky.response[0])
+
+    @cached_property
+    def _temperature(self) -> LensedGradient:
+        return LensedGradient(self._theory.unlensed["tt"], STRONGEST * self._theory.phi, self._lmax)
+
     def _qe(self, true: Changes) -> Outcome:
         built, spectra = self._built, self._matrix(true)
         sky = Misled.on(built, built._assumed, spectra, built.weights + spectra - built.spectra, true["pp"])
@@ -151,27 +165,23 @@ class Expectation:
         return Outcome(sky, response, n0)
 
     def _map(self, true: Changes) -> Outcome:
-        """The maximum is the QE of the sky that it has delensed, over `1 / C_L + H`.
+        """The maximum is the QE of the sky that it has delensed, times the variance `1 / (1 / C_L + R - M)`.
 
-        The run divides it by the response that the curvature of the filtered spectra implies. That misses
-        what the true response R does apart from the curvature, and the change of the filter in both.
+        The run divides it by what that would respond if R and M had both changed as the curvature did, by h.
         """
-        (built, _, _), (sky, power) = self._delensed, self._iterated(true)
-        base, mean_field, unit = self._simulated
+        (sky, power), (base, unit) = self._iterated(true), self._simulated
         prior, response = self._theory.phi[: unit.size], np.maximum(sky.response[0], 0)
         h = np.where(unit > 0, self._curvature(power)[0] * unit, 1)
-        refiltered = Misled.on(built, sky.filtering, base.spectra, base.weights, base.potential).response[0]
-        curvature = h * np.maximum(base.response[0] - mean_field, 0)
-        variance = prior / (1 + prior * curvature * refiltered * reciprocal(base.response[0]))
-        # The run takes the variance to be `1 / (1 / C_L + curvature)`, and the response to be h R.
-        units = variance * (1 + prior * curvature) * reciprocal(prior * h * base.response[0])
+        assumed = h * np.maximum(base.response[0], 0)
+        actual, taken = (1 + prior * np.maximum(one - h * self._mean_field, 0) for one in (response, assumed))
+        units = taken / actual * reciprocal(assumed)
         return Outcome(sky, units * response, 0 * units if self._rdn0 else units**2 * self._power(power))
 
     def _iterated(self, true: Changes) -> tuple[Misled, NDArray]:
         """The QE that describes the MAP of this sky, and the spectra of the filtered sky.
 
         The maximum's other modes absorb some of the data, which is as if the filter allowed for the lensing
-        of the true sky by the variance `1 / (1 / C_L + R_L)`.
+        of the true sky by the maximum's variance.
         """
         built, weight, left = self._delensed
         prior, known, unlensed = self._theory.phi, slice(weight.size), self._matrix(self._theory.unlensed)
@@ -183,10 +193,12 @@ class Expectation:
             spectra = self._matrix(lens(left))
             sky = Misled.on(built, filtering, spectra, spectra, left)
             data, response = self._filtered(spectra, filtering), np.maximum(sky.response[0], 0)
-            variance[known] = prior[known] / (1 + prior[known] * response)
+            variance[known] = prior[known] / (1 + prior[known] * np.maximum(response - self._mean_field, 0))
             weight, left = variance[known] * response, true["pp"].copy()
             left[known] = (1 - weight) ** 2 * left[known] + variance[known] ** 2 * self._power(data)
-        return sky, data
+        # In N1 the other modes are removed through the curvature, R - M, and so more than they are delensed.
+        left[known] += ((variance * reciprocal(prior))[known] ** 2 - (1 - weight) ** 2) * true["pp"][known]
+        return replace(sky, potential=left), data
 
     def _power(self, data: NDArray) -> NDArray:
         """The Gaussian power of the MAP's gradient, for filtered data with these spectra."""
@@ -217,11 +229,14 @@ class Expectation:
         return Curvature(qe.components, unlensed, filter, qe.lmax_phi, qe.variant)
 
     @cached_property
-    def _simulated(self) -> tuple[Misled, NDArray, NDArray]:
-        """Of the fiducial sky: its QE, the mean field M, and the reciprocal of its filtered spectra's H."""
+    def _simulated(self) -> tuple[Misled, NDArray]:
+        """Of the fiducial sky: its QE, and the reciprocal of its filtered spectra's H."""
         sky, power = self._iterated(self.fiducial)
-        mean_field = self._curvature.mean_field(self._foreground if self._cross else None)[0]
-        return sky, mean_field, reciprocal(self._curvature(power)[0])
+        return sky, reciprocal(self._curvature(power)[0])
+
+    @cached_property
+    def _mean_field(self) -> NDArray:
+        return self._curvature.mean_field(self._foreground if self._cross else None)[0]
 
     def _matrix(self, spectra: Changes) -> NDArray:
         return spectra_matrix(spectra, self._components, self._lmax)
