@@ -118,3 +118,18 @@ def test_bright_sources_are_refused_unless_the_estimator_is_blind_to_them():
     with pytest.raises(tl.InputError, match="Mask or subtract bright sources"):
         judged(theory, experiment, splits)
     judged(theory, experiment, splits, harden="sources")
+
+
+@pytest.mark.parametrize(
+    "survey",
+    [
+        small("s4-p", K, mask=cap(tl.Healpix(128), 0.4), filter="isotropic", pixel_window=True),
+        small("so-tp", K, split_weights=(20, 1, 1, 0.2)),
+        small("so-tp", K, lmax_t=60, lmin_e=70, lmin_b=70),
+        small("so-tp", 1, lmin=2, lmax=30),
+    ],
+    ids=["hard mask", "unequal splits", "disjoint ranges", "no peaks"],
+)
+def test_unusual_surveys_pass(survey):
+    found = judged(*survey, tl.simulate(*survey, seed=1).splits)
+    assert not found.foregrounds and not found.gains

@@ -136,7 +136,7 @@ class Calibrator:
     def __init__(self, posterior: Posterior, n_splits: int) -> None:
         self._posterior, expected = posterior, Expected.of(posterior.theory, posterior.qe_filter)
         bands = field_bands(posterior.theory, posterior.noise, expected)
-        self.fits = {one.field: GainFit(one, n_splits, one.foreground.any()) for one in bands}
+        self.fits = {one.field: GainFit(one, n_splits, one.foreground) for one in bands}
 
     def __call__(self, data: Prepared) -> Prepared:
         if not any(fit.usable for fit in self.fits.values()):

@@ -15,6 +15,7 @@ from torchlens.model.theory import Theory
 # A band has at least this many modes, and this width on the real sky, which resolves the acoustic peaks.
 BAND_MODES, BAND_WIDTH = 60, 50
 PIVOT = 3000  # the multipole of the real sky at which foregrounds are quoted
+LEAK_SCATTER = 0.5
 
 
 def effective_sky(noise: Noise) -> float:
@@ -55,6 +56,7 @@ class Bands:
         self.noise = (
             used * noise.power[rows] / np.where(used, noise.transfer[rows] * noise.window[rows], 1) ** 2
         )
+        self._isotropic = not noise.experiment.pixel_filter
         self.foreground = noise.foreground[rows]
         self.total = np.where(used, self.cmb + self.foreground + self.noise, 1.0)
 
@@ -102,22 +104,27 @@ class Bands:
         return float(foreground[index] / self.power_law(0)[index])
 
     @cached_property
-    def model_variance(self) -> NDArray:
-        """Of each band, if the sky and the noise are the model's."""
-        return self._variance(self.total)
+    def leaked(self) -> NDArray:
+        """The power that a hard mask couples into each band, which only the isotropic filter lets through."""
+        return np.maximum(self.expected - 1.5, 0) * self._isotropic
+
+    def model_variance(self, foreground: NDArray) -> NDArray:
+        """Of each band, for the model's CMB and noise with this foreground. Leaked power has few modes."""
+        return self._variance(self.total - self.foreground + foreground) + (LEAK_SCATTER * self.leaked) ** 2
 
     def variance(self, spectra: SplitSpectra) -> NDArray:
         """Of the data's cross-spectrum less the expected one, allowing for any power that the model lacks."""
         total, cross = self.observed(spectra.total), self.observed(spectra.cross)
         square = total**2 + (total - cross) ** 2 / max(len(spectra.weights) - 1, 1)
-        variance = self.model_variance * np.maximum(square / self(self.total) ** 2, 1)
+        variance = self._variance(self.total) * np.maximum(square / self(self.total) ** 2, 1)
+        variance += (LEAK_SCATTER * self.leaked) ** 2
         if not self._simulations:
             return variance
         return variance + self._variance(self.cmb) * np.maximum(self.expected, 1) ** 2 / self._simulations
 
     def pair_variance(self, first: NDArray, second: NDArray, cross: NDArray) -> NDArray:
         """Of the cross-spectrum of two maps, from their bands' powers and its own."""
-        return self.model_variance * (first * second + cross**2) / (2 * self(self.total) ** 2)
+        return self._variance(self.total) * (first * second + cross**2) / (2 * self(self.total) ** 2)
 
     def _variance(self, power: NDArray) -> NDArray:
         return 2 * ((self.windows * power) ** 2 / self.modes).sum((1, 2))
@@ -127,7 +134,7 @@ class Bands:
         kept = np.ones(len(self.windows))
         if not expected.simulations or noise.coverage is None:
             return kept
-        if not noise.experiment.pixel_filter:
+        if self._isotropic:
             return (
                 kept * np.sum(noise.coverage.mask**2 * noise.coverage.pixels.area, dtype=float) / (4 * np.pi)
             )

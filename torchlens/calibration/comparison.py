@@ -54,7 +54,8 @@ class Comparison:
         self.gains = {}
         for one in bands:
             measured = not self._given(one.field) and self._foreground_change(one.field) > 0
-            self.gains[one.field] = GainFit(one, data.n_splits, measured or one.foreground.any())
+            foreground = self.shapes[one.field].best.foreground if measured else one.foreground
+            self.gains[one.field] = GainFit(one, data.n_splits, foreground)
 
     def require_agreement(self, without_sources: str) -> None:
         """Refuse data that no gain and no foreground reconcile with the model.
@@ -64,7 +65,8 @@ class Comparison:
         for field in self.shapes:
             self._check_splits(field)
         for field in self.shapes:
-            if field in without_sources:
+            # The edges of a mask that leaks look like sources, and the mean field takes care of them.
+            if field in without_sources and not self.shapes[field].bands.leaked.any():
                 self._check_sources(field)
             self._check_foreground(field)
             self._check_shape(field)
@@ -161,9 +163,8 @@ class Comparison:
         peaks = ~bands.is_b
         error = (bands.expected**2 / shape.variance)[peaks].sum() ** -0.5
         error = max(error, self.gains[field].error(self.spectra))
-        if max(best.power, freed.power) < 1 / GAIN_RANGE - SURE * error or (
-            min(best.power, freed.power) > GAIN_RANGE + SURE * error
-        ):
+        powers = best.power, freed.power, shape.stated.power
+        if max(powers) < 1 / GAIN_RANGE - SURE * error or min(powers) > GAIN_RANGE + SURE * error:
             self._refuse(
                 f"In {field}, the splits share {best.power:.2g} times the power of the fiducial CMB.",
                 "If that is not their calibration, they are misread or hold no common sky. " + MISREAD,

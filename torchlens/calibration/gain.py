@@ -23,15 +23,15 @@ class GainFit:
     """The power of the CMB over the fiducial, at the multipoles that carry the response to lensing.
 
     It is linear in the spectra, so it undoes a gain exactly, and an error of the beam's width to first order.
-    In T such an error looks too much like `foregrounds` to fit both, so with those the beam is trusted.
+    In T such an error looks too much like a `foreground` to fit both, so with one the beam is trusted.
     """
 
-    def __init__(self, bands: Bands, n_splits: int, foregrounds: bool) -> None:
+    def __init__(self, bands: Bands, n_splits: int, foreground: NDArray) -> None:
         self.bands, peaks = bands, ~bands.is_b
         temperature = bands.field == "T"
         # The noise of a single split does not cancel, and hides any foregrounds.
         smooth = [bands(bands.noise)] if n_splits == 1 else []
-        if foregrounds or smooth or not temperature:
+        if foreground.any() or smooth or not temperature:
             smooth += [bands(bands.power_law(slope)) for slope in SLOPES[bands.field]]
         factors = [1.0 * peaks]
         if not (temperature and smooth):
@@ -39,7 +39,7 @@ class GainFit:
         if not temperature:  # B has an amplitude of its own, which is the lensing's
             factors.append(1.0 * bands.is_b)
 
-        self._variance = bands.model_variance + (B_SHAPE * bands.is_b) ** 2
+        self._variance = bands.model_variance(foreground) + (B_SHAPE * bands.is_b) ** 2
         # Simulated bands are weighed by their smooth model, since their own scatter would bias the fit.
         templates = np.array([*factors, *smooth])
         scale = (templates**2 @ (1 / self._variance))[:, None] ** -0.5

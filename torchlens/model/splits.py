@@ -210,10 +210,12 @@ class Data:
                     f"Splits {i} and {j} are the same map, but each needs noise of its own.",
                     "For data without noise, pass one split and cross=False.",
                 )
+        variances = 1 / self.weights
         for i, j, k in permutations(range(self.n_splits), 3):
             # The sum is twice the noise of i alone, unless j or k is of another sky and swamps it.
             alone, nearest = apart[i, j] + apart[i, k] - apart[j, k], min(apart[i, j], apart[i, k])
-            if alone < 0.02 * apart[j, k] < nearest:
+            expected = apart[j, k] * 2 * variances[i] / (variances[j] + variances[k])
+            if alone < 0.02 * expected < nearest:
                 raise SplitError(
                     "shared noise",
                     (i,),
