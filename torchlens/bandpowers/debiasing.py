@@ -60,7 +60,9 @@ def debiased(spectra: Spectra, bins: Bins, sky_fraction: float, scheme: str, shr
     covariance = np.atleast_2d(np.cov(simulations.T))
     total = spectra.skies.mean(0)
     gaussian = bins.gaussian_variance(np.maximum(total, spectra.signal + spectra.analytic_n0), sky_fraction)
-    conditioned = condition_lensing(covariance, len(skies), gaussian, shrink * bins.multipoles, scheme)
+    conditioned = condition_lensing(
+        covariance, len(skies), gaussian, shrink * bins.multipoles, scheme, fiducial
+    )
     return BandPowers(
         values=values,
         fiducial=fiducial,
