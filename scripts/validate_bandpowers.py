@@ -1,6 +1,6 @@
 """Are the band powers of `run` unbiased, and do their errors cover? On small skies.
 
-    python scripts/validate_bandpowers.py FOLDER [mismatch] [coverage] [masked] [rdn0]
+    python scripts/validate_bandpowers.py FOLDER [mismatch] [coverage] [masked] [temperature]
 
 Many data skies share one set of simulations. The work is kept in FOLDER, so a rerun resumes.
 """
@@ -14,11 +14,8 @@ from scipy import stats
 import torchlens as tl
 from torchlens.io import write_alm, write_map
 from torchlens.model.partial_lensing import PartialLensing
-from torchlens.model.simulation import Simulator
-from torchlens.sphere import get_engine
 
 LOUDER = 1.3  # the data's noise power over the experiment's
-OFF = 1.05  # the data's CMB spectra over the fiducial ones
 BINS = [50, 100, 200, 300, 450, 600, 800, 1000, 1300, 1600, 2000, 2500, 3000]
 
 
@@ -131,49 +128,33 @@ def stronger(theory, amplitude):
     return tl.Theory(theory.unlensed, lensed, phi, shrink=theory.shrink)
 
 
-def rdn0(options):
-    """Each sky is analysed twice, with the fiducial spectra and with higher ones."""
-    for preset, lensed in (("act-t", False), ("s4-p", False), ("s4-p", True)):
-        theory, experiment = survey(preset, options.shrink)
-        simulator, beam = (
-            Simulator(theory, experiment, get_engine(), None),
-            experiment.common_beam(experiment.lmax),
-        )
-        run = {"simulations": 16, "rdn0_simulations": 8, "bins": [500, 1000, 2000, 3000]}
-        folder, results = options.folder / ("loud" if preset == "s4-p" else preset), []
-        for seed in range(options.skies // 4):
-            key = ("off", seed)
-            sky = (
-                simulator.lensed_sky(key)[0]
-                if lensed
-                else simulator.gaussian_sky(key, "lensed", experiment.lmax)
+def temperature(options):
+    """The same `act-t` skies with the experiment's noise and with more, and each kind of simulated noise."""
+    theory, experiment = survey("act-t", options.shrink)
+    names, run = ["qe-cross", "map-cross"], {"simulations": 8, "rdn0_simulations": 6}
+    for noise in ("model", "splits"):
+        changes = []
+        for seed in range(options.skies):
+            plain, loud = (
+                analyse(
+                    options.folder / "act-t", "act-t", options.shrink, sky.splits, names, noise=noise, **run
+                )
+                for sky in (
+                    tl.simulate(
+                        theory, experiment.replace(noise_t=factor**0.5 * experiment.noise_t), seed=seed
+                    )
+                    for factor in (1, LOUDER)
+                )
             )
-            for scale in (1, OFF**0.5):
-                splits = [simulator.observe(scale * sky, (*key, index), beam, 4) for index in range(4)]
-                results.append(analyse(folder, preset, options.shrink, splits, **run))
-        print(
-            f"{preset}, {'lensed' if lensed else 'Gaussian'} skies, spectra times {OFF}, bins {run['bins']}"
-        )
-        for name in tl.ESTIMATORS:
-            raw, found, n0, signal = (
-                np.array([getattr(result[name], term) for result in results]).reshape(-1, 2, 3)
-                for term in ("raw", "rdn0", "n0", "fiducial")
+            changes.append(
+                [plain[name].amplitude(loud[name].values - plain[name].values)[0] for name in names]
             )
-            if not lensed:
-                for label, bias in (("RDN0", found), ("Monte Carlo N0", n0)):
-                    errors = results[1][name].errors["rdn0" if label == "RDN0" else "n0"]
-                    ratios = raw[:, 1] / bias[:, 1]
-                    error = np.hypot(ratios.std(0, ddof=1) / len(ratios) ** 0.5, errors / bias[0, 1])
-                    print(f"  {name:<10} power / {label:<15} {ratios.mean(0).round(3)} +- {error.round(3)}")
-            rise, followed = np.diff(raw, axis=1).mean(0)[0], np.diff(found, axis=1).mean(0)[0]
-            print(
-                f"  {name:<10} rise of power {(rise / signal[0, 0]).round(3)}, and of RDN0 "
-                f"{(followed / signal[0, 0]).round(3)}, in units of C_L"
-            )
+        for name, change in zip(names, np.transpose(changes), strict=True):
+            print(f"act-t, noise = {noise}: {name} changes by {change.mean():.3f} +- {stats.sem(change):.3f}")
 
 
 def main():
-    checks = {check.__name__: check for check in (mismatch, coverage, masked, rdn0)}
+    checks = {check.__name__: check for check in (mismatch, coverage, masked, temperature)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -1,14 +1,12 @@
 """The figures of docs/likelihood.md.
 
 python scripts/validate_likelihood.py linear              the corrections against direct recomputation
-python scripts/validate_likelihood.py amplitude FOLDER    Cobaya's amplitude for skies unlike the fiducial
 python scripts/validate_likelihood.py camb FILE           an exported likelihood under Cobaya's CAMB
 """
 
 import argparse
 import logging
 import time
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,17 +14,13 @@ import numpy as np
 from cobaya.model import get_model
 from cobaya.theory import Theory
 from measure import header, row
-from scipy.optimize import minimize_scalar
 
 import torchlens as tl
-from torchlens.analysis.export import to_likelihood
 from torchlens.bandpowers.binning import Bins, bin_edges, to_kappa
 from torchlens.bandpowers.corrections import Shifts, obstacle, prediction
 from torchlens.bandpowers.expectation import described
-from torchlens.io import write_alm
 from torchlens.model.partial_lensing import PartialLensing
 from torchlens.model.theory import PLANCK_2018
-from torchlens.sphere import spectrum
 
 LIKELIHOOD = "torchlens.likelihood.Lensing"
 OTHER = PLANCK_2018 | {
@@ -35,8 +29,6 @@ OTHER = PLANCK_2018 | {
     "As": 2.16e-9,
     "ns": 0.973,
 }  # each about two of Planck's errors
-# The potential's power and the CMB's, over the fiducial.
-SKIES = ((1.0, 1.0), (1.2, 1.0), (1.0, 1.05))
 
 
 def spectra_of(theory, kind):
@@ -107,51 +99,6 @@ class Scaled(Theory):
         return self.current_state["theory"].unlensed
 
 
-def best_amplitude(theory, file, cmb, corrected):
-    options = {"file": str(file), "correct_cmb": corrected, "correct_potential": corrected}
-    parameters = {"A": {"prior": {"min": 0.3, "max": 2}}, "cmb": cmb}
-    info = {"likelihood": {LIKELIHOOD: options}, "theory": {"scaled": theory}, "params": parameters}
-    with get_model(info, debug=logging.ERROR) as model:
-        return minimize_scalar(lambda value: -model.logpost([value]), bounds=(0.3, 2), method="bounded").x
-
-
-def amplitude(arguments):
-    """Skies of one seed differ only in their spectra, so their differences have little scatter.
-
-    Each sky's band powers are freed of the cosmic variance of its own potential.
-    """
-    folder, shrink, theory = arguments.folder, arguments.shrink, Scaled({})
-    experiment = tl.Experiment.preset(arguments.preset).shrunk(shrink)
-    splits = [str(folder / f"split{index}.fits") for index in range(4)]
-    config = {"output": str(folder / "out"), "shrink": shrink, "estimators": arguments.estimators}
-    config |= {"experiment": {"preset": arguments.preset}, "data": {"splits": splits}}
-    config["run"] = {"simulations": arguments.simulations, "n1_simulations": 0, "noise": "model"}
-    config["run"]["report"] = False
-    found, likelihoods = np.zeros((len(arguments.estimators), len(SKIES), 2, arguments.skies)), {}
-    for seed, index in np.ndindex(arguments.skies, len(SKIES)):
-        sky = tl.simulate(theory.theory(*SKIES[index]).shrunk(shrink), experiment, seed=seed)
-        for path, split in zip(splits, sky.splits, strict=True):
-            write_alm(path, split, shrink=shrink, overwrite=True)
-        result = tl.run(config)
-        luck = result.windows @ (spectrum(sky.kappa).numpy() - SKIES[index][0] * result.signal)
-        for name, amplitudes in zip(arguments.estimators, found, strict=True):
-            if name not in likelihoods:  # the corrections do not depend on the data
-                likelihoods[name] = to_likelihood(result, name)
-            replace(likelihoods[name], values=result[name].values - luck).save(file := folder / "found.npz")
-            amplitudes[index, :, seed] = [
-                best_amplitude(theory, file, SKIES[index][1], on)
-                for on in (not likelihoods[name].obstacle, False)
-            ]
-
-    def mean(values):
-        return f"{values.mean():.3f} +- {values.std(ddof=1) / len(values) ** 0.5:.3f}"
-
-    header("estimator", "potential", "CMB", "corrected", "not corrected", "paired, corrected", "paired, not")
-    for name, amplitudes in zip(arguments.estimators, found, strict=True):
-        for sky, both in zip(SKIES, amplitudes, strict=True):
-            row(name, *sky, *map(mean, both), *map(mean, 1 + both - amplitudes[0]))
-
-
 def camb(arguments):
     header("CAMB's accuracy", "seconds", "-2 ln L", "band powers over the fiducial, first and last")
     for accuracy in (5, 1):
@@ -172,16 +119,11 @@ def camb(arguments):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parts = parser.add_subparsers(required=True)
-    commands = {function: parts.add_parser(function.__name__) for function in (linear, amplitude, camb)}
+    commands = {function: parts.add_parser(function.__name__) for function in (linear, camb)}
     for function, command in commands.items():
         command.set_defaults(function=function)
     commands[linear].add_argument("--presets", nargs="+", default=["act-t", "so-tp", "s4-p"])
     commands[linear].add_argument("--estimators", nargs="+", default=["qe", "map-cross"])
-    commands[amplitude].add_argument("folder", type=Path)
-    commands[amplitude].add_argument("--preset", default="s4-p")
-    commands[amplitude].add_argument("--estimators", nargs="+", default=["qe"])
-    for option, default in (("shrink", 25), ("simulations", 40), ("skies", 6)):
-        commands[amplitude].add_argument(f"--{option}", type=int, default=default)
     commands[camb].add_argument("file", type=Path)
     arguments = parser.parse_args()
     arguments.function(arguments)
