@@ -132,25 +132,18 @@ def temperature(options):
     """The same `act-t` skies with the experiment's noise and with more, and each kind of simulated noise."""
     theory, experiment = survey("act-t", options.shrink)
     names, run = ["qe-cross", "map-cross"], {"simulations": 8, "rdn0_simulations": 6}
+    folder, louder = options.folder / "act-t", experiment.replace(noise_t=LOUDER**0.5 * experiment.noise_t)
     for noise in ("model", "splits"):
-        changes = []
+        changes = {name: [] for name in names}
         for seed in range(options.skies):
+            skies = (tl.simulate(theory, one, seed=seed).splits for one in (experiment, louder))
             plain, loud = (
-                analyse(
-                    options.folder / "act-t", "act-t", options.shrink, sky.splits, names, noise=noise, **run
-                )
-                for sky in (
-                    tl.simulate(
-                        theory, experiment.replace(noise_t=factor**0.5 * experiment.noise_t), seed=seed
-                    )
-                    for factor in (1, LOUDER)
-                )
+                analyse(folder, "act-t", options.shrink, s, names, noise=noise, **run) for s in skies
             )
-            changes.append(
-                [plain[name].amplitude(loud[name].values - plain[name].values)[0] for name in names]
-            )
-        for name, change in zip(names, np.transpose(changes), strict=True):
-            print(f"act-t, noise = {noise}: {name} changes by {change.mean():.3f} +- {stats.sem(change):.3f}")
+            for name in names:
+                changes[name].append(plain[name].amplitude(loud[name].values - plain[name].values)[0])
+        for name, found in changes.items():
+            print(f"act-t, noise = {noise}: {name} changes by {np.mean(found):.3f} +- {stats.sem(found):.3f}")
 
 
 def main():

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-NAMES = "autograd bandpowers channels covariance delensing estimators experiment foregrounds masks sphere"
+NAMES = "autograd bandpowers calibration channels covariance delensing estimators experiment foregrounds"
+NAMES += " masks sphere"
 PAGES = ["README.md", *(f"docs/{name}.md" for name in NAMES.split())]
 
 
