@@ -58,7 +58,7 @@ def test_the_hessian_is_symmetric_and_on_average_the_isotropic_one():
 @pytest.mark.parametrize("curl", [False, True])
 def test_a_skys_own_hessian_does_in_three_steps_what_five_do_without_it(curl):
     rec, data, posterior = masked("s4-p", 0.4)
-    options = {"mean_field": False, "curl": curl}
+    options = {"mean_field": False, "curl": curl, "fiducial": True}
     top, own = rec.iterative(data, steps=7, **options), rec.iterative(data, steps=3, **options)
     posterior.has_hessian = False
     plain = rec.iterative(data, steps=5, **options)
@@ -70,7 +70,8 @@ def test_a_deep_survey_of_temperature_and_polarisation_converges_steadily():
     theory = tl.Theory.planck2018().shrunk(32)
     experiment = tl.Experiment.preset("s4-p", fields="TP", lmax_t=3000).shrunk(32)
     splits = tl.simulate(theory, experiment, 1).splits
-    steps = tl.Reconstructor(theory, experiment).iterative(splits, cross=False, tolerance=0.02).history
+    rec = tl.Reconstructor(theory, experiment)
+    steps = rec.iterative(splits, cross=False, tolerance=0.02, fiducial=True).history
     assert all(after.gradient < before.gradient for before, after in pairwise(steps))
 
 

@@ -24,7 +24,8 @@ def test_the_map_removes_more_b_than_the_qe_and_about_as_much_as_predicted():
     for seed in range(3):
         splits = tl.simulate(theory, experiment, 2, seed).splits
         for name in left:
-            left[name] += total(rec.large_scale_b(splits).power(rec.estimate(splits, name).b_template())) / 3
+            template = rec.estimate(splits, name, fiducial=True).b_template()
+            left[name] += total(rec.large_scale_b(splits).power(template)) / 3
     assert left["map"] < 0.85 * left["qe"]
     for name, power in left.items():
         assert power == pytest.approx(total(forecast.residual_b(name)), rel=0.15)  # three standard errors

@@ -30,7 +30,7 @@ def test_the_masked_map_is_as_good_as_the_full_skys_away_from_the_edge(capsys):
     masked = tl.Reconstructor(
         theory, experiment.replace(mask=cap(pixels, 0.4)), mean_field_sims=8, map_mean_field_sims=2
     )
-    found = masked.iterative(splits.splits)
+    found = masked.iterative(splits.splits, fiducial=True)
     assert "MAP's mean field: 2/2" in capsys.readouterr().err
     assert found.mean_field.any() and found.history[-1].gradient < 0.3 * found.history[0].gradient
     inner, ell = cap(pixels, 0.33) > 0, np.arange(101)
@@ -42,8 +42,9 @@ def test_the_masked_map_is_as_good_as_the_full_skys_away_from_the_edge(capsys):
         ]
         return np.corrcoef(maps)[0, 1]
 
-    assert quality(found) > 0.97 * quality(tl.Reconstructor(theory, experiment).iterative(splits.splits))
-    masked.iterative(splits.splits, subset=[1, 0])
+    whole = tl.Reconstructor(theory, experiment).iterative(splits.splits, fiducial=True)
+    assert quality(found) > 0.97 * quality(whole)
+    masked.iterative(splits.splits, subset=[1, 0], fiducial=True)
     assert not capsys.readouterr().err  # the simulations are reused
 
 

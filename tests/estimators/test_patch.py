@@ -46,7 +46,8 @@ def test_a_field_gives_what_the_whole_sphere_does(preset, on_car):
     qes = [rec.quadratic(sky.splits, mean_field=mean) for rec in (own, whole)]
     assert apart(qes[0].phi, qes[1].phi, experiment, kappa) < 0.05
     assert apart(qes[0].curl, qes[1].curl, experiment, kappa) < 0.05
-    maps = [rec.iterative(sky.splits, mean_field=mean, recipe="paper", steps=2) for rec in (own, whole)]
+    options = {"mean_field": mean, "recipe": "paper", "steps": 2, "fiducial": True}
+    maps = [rec.iterative(sky.splits, **options) for rec in (own, whole)]
     assert apart(maps[0].phi_wiener, maps[1].phi_wiener, experiment, kappa) < 0.05
     gradients = [rec.gradient(sky.splits, sky.phi) for rec in (own, whole)]
     assert apart(*gradients, experiment, (big_l > 4) / (1 + big_l**2)) < 0.05

@@ -22,9 +22,9 @@ def test_the_map_beats_the_qe_and_all_are_normalised():
             correlation(convergence(found[kind + suffix].phi_wiener), sky.kappa) for kind in ("qe", "map")
         ]
         assert quality[1] > 1.05 * quality[0]
-    for name, estimate in found.items():
+    for estimate in found.values():
         amplitude = spectrum(estimate.phi, sky.phi)[5:50] / spectrum(sky.phi)[5:50]
-        assert float(amplitude.mean()) == pytest.approx(1, abs=0.05 if "qe" in name else 0.2)
+        assert float(amplitude.mean()) == pytest.approx(1, abs=0.05)
     ell = np.arange(201)
     kappa = hp.almxfl(found["map"].phi.cpu().numpy(), ell * (ell + 1) / 2)
     np.testing.assert_allclose(found["map"].kappa.cpu(), kappa, rtol=1e-5)

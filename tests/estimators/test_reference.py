@@ -42,7 +42,7 @@ def test_masked_gradient_in_single_precision(cross, key):
 def test_the_papers_recipe(name, subset, key):
     case = load(name)
     rec = case.reconstructor(precision="double")
-    found = rec.iterative(case["input/splits"], bool(subset), "paper", subset=subset)
+    found = rec.iterative(case["input/splits"], bool(subset), "paper", subset=subset, fiducial=True)
     assert [step.length for step in found.history] == [0.5] * 5
     overall, *bands = case.distances(found.phi_wiener, case[f"map/{key}/five_steps"])
     assert overall < 0.005 and max(bands) < 0.01
@@ -52,7 +52,7 @@ def test_the_papers_recipe(name, subset, key):
 @maps
 def test_the_defaults_are_as_close_to_the_maximum_as_delensalots(name, subset, key):
     case, maximum = load(name), load(name)[f"map/{key}/converged"]
-    found = case.reconstructor().iterative(case["input/splits"], bool(subset), subset=subset)
+    found = case.reconstructor().iterative(case["input/splits"], bool(subset), subset=subset, fiducial=True)
     allowed = np.maximum(case.distances(case[f"map/{key}/default"], maximum), 0.05)
     assert (case.distances(found.phi_wiener, maximum) <= allowed).all()
 
@@ -60,5 +60,5 @@ def test_the_defaults_are_as_close_to_the_maximum_as_delensalots(name, subset, k
 @cases
 def test_a_tolerance_is_met(name):
     case = load(name)
-    found = case.reconstructor().iterative(case["input/splits"][:2], tolerance=0.015)
+    found = case.reconstructor().iterative(case["input/splits"][:2], tolerance=0.015, fiducial=True)
     assert case.distances(found.phi_wiener, case["map/pair/converged"]).max() < 0.015

@@ -19,7 +19,7 @@ def reconstructed(mask=None, **changes):
         experiment = experiment.replace(mask=mask, pixel_window=True)
     sky = tl.simulate(theory, experiment, 1)
     rec = tl.Reconstructor(theory, experiment, mean_field_sims=4, map_mean_field_sims=0)
-    return sky, rec, rec.iterative(sky.splits, cross=False)
+    return sky, rec, rec.iterative(sky.splits, cross=False, fiducial=True)
 
 
 def cg_steps(estimate):
@@ -35,7 +35,7 @@ def test_a_full_sky_converges_in_about_the_steps_of_the_preset(changes):
     sky, rec, found = reconstructed(**changes)
     assert cg_steps(found) <= 3 * cg_steps(reconstructed()[2])
     assert found.history[-1].gradient == min(step.gradient for step in found.history)
-    assert rec.iterative(sky.splits, cross=False, tolerance=0.02).history[-1].distance <= 0.02
+    assert rec.iterative(sky.splits, cross=False, tolerance=0.02, fiducial=True).history[-1].distance <= 0.02
 
 
 def test_temperature_above_lmax_does_not_swamp_a_masked_estimate():

@@ -192,7 +192,7 @@ def test_the_map_beats_its_qe_and_is_normalised(options):
         almxfl(phi, whiten) for phi in (rec.quadratic(data).phi, rec.iterative(data).phi, sky.phi)
     )
     assert 1 - correlation(found, truth) < 0.85 * (1 - correlation(qe, truth))
-    assert float(dot(found, truth) / dot(truth, truth)) == pytest.approx(1, abs=0.1)
+    assert float(dot(found, truth) / dot(truth, truth)) == pytest.approx(1, abs=0.05)
 
 
 def test_an_injected_curl_is_recovered_and_none_is_found_without_one():
@@ -206,11 +206,11 @@ def test_an_injected_curl_is_recovered_and_none_is_found_without_one():
         lensing = Lensing(rec.engine, "eb", reach, lmax, 2 * reach, torch.stack([phi, amplitude * curl]))
         sky = lensing(simulator.gaussian_sky(key, "unlensed", reach))
         split = simulator.observe(sky, key, experiment.common_beam(lmax), 1.0)
-        found = almxfl(rec.iterative([split], cross=False, curl=True).curl, n0**-0.5)
+        found = almxfl(rec.iterative([split], cross=False, curl=True, fiducial=True).curl, n0**-0.5)
         error = float(dot(truth, truth)) ** -0.5
         assert abs(float(dot(found, truth)) * error**2 - amplitude) < 3 * error < 0.15
         assert float(spectrum(found - amplitude * truth)[2:].mean()) == pytest.approx(1, abs=0.15)
-    assert rec.iterative([split], cross=False, steps=1).curl is None
+    assert rec.iterative([split], cross=False, steps=1, fiducial=True).curl is None
 
 
 @pytest.mark.parametrize(

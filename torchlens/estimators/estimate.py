@@ -1,15 +1,19 @@
 """What the estimators return."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from torchlens.errors import InputError
+from torchlens.estimators.response import reciprocal
 from torchlens.estimators.split_algebra import Subset, cross_only_spectrum
 from torchlens.model.simulation import convergence
+from torchlens.sphere import Engine, almxfl
+from torchlens.sphere.copies import one_potential
 
 NO_B_MODES = "B modes need the fields P or TP, and this experiment has only T."
 
@@ -41,7 +45,7 @@ class Delensed:
 class Estimate:
     """Healpy-ordered alm of a lensing estimate."""
 
-    phi: Tensor  # divided by the fiducial response
+    phi: Tensor  # divided by the response
     phi_wiener: Tensor  # the posterior maximum, or the Wiener-filtered QE
     response: NDArray = field(repr=False)  # R_L of the QE, or W_L of the MAP
     curl: Tensor | None = None
@@ -76,6 +80,26 @@ class Estimate:
     def __getstate__(self) -> dict[str, Any]:
         """The filter and the data stay behind."""
         return vars(self) | {"delens": None}
+
+
+def of_maximum(
+    engine: Engine,
+    maximum: Tensor,
+    mean: Tensor | None,
+    response: NDArray,
+    history: tuple[Iteration, ...],
+    delens: Callable[[], Delensed],
+) -> Estimate:
+    """A MAP that has lost this `mean`. `response` has a row for the potential, and one for any curl."""
+    rows, inverse = one_potential(engine, torch.atleast_2d(maximum)), reciprocal(response)
+    normalised = almxfl(rows, inverse)
+    means = (None, None) if mean is None else almxfl(one_potential(engine, torch.atleast_2d(mean)), inverse)
+    found = Estimate(normalised[0], rows[0], response[0], None, means[0], history, delens=delens)
+    if len(rows) == 1:
+        return found
+    return replace(
+        found, curl=normalised[1], curl_wiener=rows[1], curl_response=response[1], curl_mean_field=means[1]
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """The estimators less their mean fields: what a mask or uneven noise gives them without any lensing."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -10,12 +11,14 @@ from torch import Tensor
 
 from torchlens import progress
 from torchlens.estimators.ascent import Ascent
+from torchlens.estimators.calibration import Calibration
 from torchlens.estimators.estimate import Iteration
 from torchlens.estimators.posterior import Posterior
 from torchlens.estimators.recipe import Recipe
 from torchlens.estimators.response import reciprocal
 from torchlens.estimators.split_algebra import Legs
 from torchlens.estimators.templates import denoised, templates
+from torchlens.estimators.trials import QeNoise, Trial
 from torchlens.model.mocks import Mocks
 from torchlens.model.noise import IsotropicNoise
 from torchlens.model.random import Key
@@ -40,7 +43,9 @@ class Estimators:
         self.posterior, self.sims, self.map_sims = posterior, sims, map_sims
         coverage, stripes = posterior.noise.coverage, posterior.noise.experiment.stripes
         self.anisotropic = coverage is not None and (stripes is not None or not coverage.uniform)
+        self._calibration = Calibration(posterior)
         self._means: dict[tuple, Tensor] = {}
+        self._trials: dict[tuple[float, Recipe], dict[Key, Trial]] = {}
         self._narrower: dict[int, Estimators] = {}
 
     def quadratic(self, legs: Legs, mean_field: bool | Tensor) -> tuple[Tensor, Tensor | None]:
@@ -63,12 +68,22 @@ class Estimators:
     ) -> tuple[Tensor, Tensor | None, tuple[Iteration, ...]]:
         """The MAP, the mean that has been taken from it after the iteration, and the history."""
         phi, history = self._iterate(legs, recipe, mean_field)
-        if mean_field is not True or not self.anisotropic or not self.map_sims:
+        if not self._simulates_map(mean_field):
             return phi, None, history
         draw = partial(self._maximum_draw, legs.noise, recipe)
         scatter = np.sqrt(reciprocal(self.posterior.curvatures[recipe.rows]))
         mean = self._mean(("MAP", legs.noise, recipe), self.map_sims, draw, scatter)
         return phi - mean, mean, history
+
+    def map_response(
+        self, weights: NDArray, cross: bool, recipe: Recipe, steps: int, mean_field: bool | Tensor
+    ) -> NDArray:
+        """W_L of a `maximum` of splits with these weights that took so many steps."""
+        share = 0.0 if cross else float(1 / weights.sum())
+        trials = list(self._trials[share, recipe].values()) if self._simulates_map(mean_field) else []
+        splits = tuple(sorted(weights.tolist())) if cross else (float(weights.sum()),)
+        fixed = replace(recipe, steps=steps, tolerance=None)
+        return self._calibration.response(splits, cross, fixed, trials)
 
     def with_lmin_b(self, lmin_b: int) -> "Estimators":
         """The same estimators without the B modes below this multipole."""
@@ -79,6 +94,9 @@ class Estimators:
                 Posterior(old.theory, noise, old.settings), self.sims, self.map_sims
             )
         return self._narrower[lmin_b]
+
+    def _simulates_map(self, mean_field: bool | Tensor) -> bool:
+        return mean_field is True and self.anisotropic and self.map_sims > 0
 
     def _iterate(
         self, legs: Legs, recipe: Recipe, mean_field: bool | Tensor
@@ -106,28 +124,66 @@ class Estimators:
 
         The second has no mean but, away from the edges, much the same scatter.
         """
-        noise, whole, error = self.posterior.noise, self._whole_sky, ROUGHER * QE_ERROR
         sky = self._mocks.simulator.gaussian_sky(key, "lensed", self._mocks.lmax)
-        found = self.posterior.quadratic(Legs(self._mocks.observed(sky, key, share), share), error)
-        plain = whole.noise.weigh(almxfl(resize(sky, noise.lmax), noise.transfer))
-        return found.sub_(self._cut(whole.quadratic(Legs(plain, 0.0), error)))
+        simulated = Legs(self._mocks.observed(sky, key, share), share)
+        found = self.posterior.quadratic(simulated, ROUGHER * QE_ERROR)
+        return found.sub_(self._cut(self._seen_whole(sky), self._qe_scatter, self._support))
 
     def _maximum_draw(self, share: float, recipe: Recipe, key: Key) -> Tensor:
-        """The mean MAP of two skies with opposite potentials, which would be most of the scatter of one."""
-        found = []
+        """The mean MAP of two skies with opposite potentials, which would be most of the scatter of one.
+
+        Half their difference has no mean field, and is kept as a trial of the MAP's response.
+        """
+        found, quadratic, steps = [], [], 0
         for side, sign in enumerate((1, -1)):
-            sky = self._mocks.simulator.lensed_sky((*key, side), key, sign)[0]
+            sky, phi = self._mocks.simulator.lensed_sky((*key, side), key, sign)
             simulated = Legs(self._mocks.observed(sky, (*key, side), share), share)
+            quadratic.append(self._control(sky, (*key, side), share))
             del sky
-            found.append(self._iterate(simulated, recipe, True)[0])
+            maximum, history = self._iterate(simulated, recipe, True)
+            found.append(maximum)
+            steps += len(history)
+        odd = torch.atleast_2d(found[1] - found[0])[0] / 2
+        trial = self._trial(odd, (quadratic[1] - quadratic[0]) / 2, phi, steps / 2)
+        self._trials.setdefault((share, recipe), {})[key] = trial
         return (found[0] + found[1]) / 2
 
-    def _cut(self, alm: Tensor) -> Tensor:
-        """A full-sky QE cut to the observed sky; whitened first, so that no L swamps another."""
-        noise, sampler, root = self.posterior.noise, self._sampler, self._qe_scatter
-        seen = noise.mask > 0 if noise.experiment.pixel_filter else noise.mask**2
-        maps = sampler.synthesis(almxfl(alm, reciprocal(root))[..., None, :]).mul_(seen * noise.area)
-        return almxfl(sampler.adjoint(maps)[..., 0, :], root)
+    def _trial(self, maximum: Tensor, quadratic: Tensor, phi: Tensor, steps: float) -> Trial:
+        """Against the convergence on the observed sky, with the noise of the `_control`."""
+        posterior, noise = self.posterior, self.posterior.noise
+        phi, big_l = resize(phi, posterior.lmax_phi), np.arange(posterior.lmax_phi + 1.0)
+        weight = noise.mask if noise.experiment.pixel_filter else self._support
+        truth = self._cut(phi, reciprocal(big_l * (big_l + 1)), weight)
+        scatter = np.sqrt(posterior.qe.n0(1)[0])
+        return Trial.of(maximum, truth, self._cut(self._qe_noise(quadratic, phi), scatter, weight), steps)
+
+    def _control(self, sky: Tensor, key: Key, share: float) -> Tensor:
+        """The raw QE of a sky seen whole, with the noise that it has where it is observed."""
+        if not share:
+            return self._seen_whole(sky)[0]
+        noise = self._mocks.observed(0 * sky, key, share)
+        return self._seen_whole(sky, self._whole_sky.noise.reweighted(noise, self.posterior.noise))[0]
+
+    def _seen_whole(self, sky: Tensor, added: Tensor | float = 0.0) -> Tensor:
+        """The raw QE of a sky without a mask, with something added to its `N^-1 d`."""
+        noise, whole = self.posterior.noise, self._whole_sky
+        plain = whole.noise.weigh(almxfl(resize(sky, noise.lmax), noise.transfer))
+        return whole.quadratic(Legs(plain.add_(added), 0.0), QE_ERROR)
+
+    def _cut(self, alm: Tensor, root: NDArray, weight: Tensor) -> Tensor:
+        """Fields times a weight on the sky; whitened by `root` first, so that no L swamps another."""
+        maps = self._sampler.synthesis(almxfl(alm, reciprocal(root))[..., None, :])
+        return almxfl(self._sampler.adjoint(maps.mul_(weight * self.posterior.noise.area))[..., 0, :], root)
+
+    @property
+    def _support(self) -> Tensor:
+        """How much of a QE's noise each pixel has."""
+        noise = self.posterior.noise
+        return noise.mask > 0 if noise.experiment.pixel_filter else noise.mask**2
+
+    @cached_property
+    def _qe_noise(self) -> QeNoise:
+        return QeNoise(self._whole_sky)
 
     @cached_property
     def _qe_scatter(self) -> NDArray:

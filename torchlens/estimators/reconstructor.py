@@ -14,7 +14,7 @@ from torchlens import ESTIMATORS, progress
 from torchlens.errors import InputError, choose
 from torchlens.estimators.cost import Cost, estimate_memory, reduction_memory, seconds_needed
 from torchlens.estimators.delensing import LargeScaleB, delens, unmeasurable, without_large_b
-from torchlens.estimators.estimate import Delensed, Estimate, Pairs
+from torchlens.estimators.estimate import Delensed, Estimate, Pairs, of_maximum
 from torchlens.estimators.mean_field import QE_ERROR, Estimators
 from torchlens.estimators.posterior import CONVERGED, Posterior
 from torchlens.estimators.recipe import Recipe
@@ -224,10 +224,12 @@ class Reconstructor:
         steps: int | None = None,
         mean_field: MeanField = True,
         curl: bool | None = None,
+        fiducial: bool = False,
     ) -> Estimate:
         """The MAP. It stops within `tolerance` of the maximum, or after exactly `steps` steps.
 
         With `curl`, by default the Reconstructor's, it is the joint maximum in the potential and the curl.
+        With `fiducial` it is divided by the analytic response of Eq. 6, and not by the calibrated one.
         """
         plan = replace(
             Recipe.named(recipe, tolerance, steps), curl=bool(self.settings.curl if curl is None else curl)
@@ -238,21 +240,12 @@ class Reconstructor:
         require_apodised(data.noise, self.theory)
         maximum, mean, history = data.estimators.maximum(chosen, plan, given)
         del chosen
-        weights = data.estimators.posterior.wiener_weights(plan.curl)
-        rows = one_potential(self.engine, torch.atleast_2d(maximum))
-        normalised = almxfl(rows, reciprocal(weights))
-        means = (
-            (None, None)
-            if mean is None
-            else almxfl(one_potential(self.engine, torch.atleast_2d(mean)), reciprocal(weights))
-        )
+        response = data.estimators.posterior.wiener_weights(plan.curl)
+        if not fiducial:
+            weights = data.weights[list(checked_subset(subset, data.n_splits))]
+            response[0] = data.estimators.map_response(weights, cross, plan, len(history), given)
         delens = self._delens(data, subset, maximum, plan, given is not False)
-        found = Estimate(normalised[0], rows[0], weights[0], None, means[0], history, delens=delens)
-        if not plan.curl:
-            return found
-        return replace(
-            found, curl=normalised[1], curl_wiener=rows[1], curl_response=weights[1], curl_mean_field=means[1]
-        )
+        return of_maximum(self.engine, maximum, mean, response, history, delens)
 
     def estimate(
         self,

@@ -15,7 +15,7 @@ from torchlens.model.theory import Theory
 
 # The default prior of the curl, as a share of the potential's: about the most that lens-lens coupling gives.
 CURL_PRIOR = 0.01
-MAP_KEYWORDS = ("recipe", "tolerance", "steps", "curl")
+MAP_KEYWORDS = ("recipe", "tolerance", "steps", "curl", "fiducial")
 
 
 @dataclass(frozen=True, eq=False)
