@@ -1,4 +1,4 @@
-"""How closely the maps follow the true convergence, with the fiducial response and with the calibrated one.
+"""How closely the maps follow the true convergence, with the fiducial response and with the measured one.
 
 python scripts/validate_normalisation.py response                      # all cases
 python scripts/validate_normalisation.py response --only so-t wide-t --pairs 16
@@ -6,7 +6,7 @@ python scripts/validate_normalisation.py time --shrink 4
 
 `response` gives <C(estimate, input)> / <C(input)> in bands of the real sky's L, with the input cut to the
 observed sky. Skies come in pairs with the same CMB and noise and opposite potentials, whose seeds are not
-those of the calibration. `time` gives the process time of a first estimate, and the calibration's part of it.
+those of the measurement. `time` gives the process time of a first estimate, and the measurement's part of it.
 """
 
 import argparse
@@ -82,7 +82,7 @@ def observed(kappa, experiment, engine):
 
 
 def responses(rec, settings, pairs):
-    """For each setting, the fiducial and the calibrated response in bands, and the error of either."""
+    """For each setting, the fiducial and the measured response in bands, and the error of either."""
     experiment = rec.experiment
     data = rec.prepare(tl.simulate(rec.theory, experiment, device="cpu").splits)
     mocks, big_l = Mocks(rec.theory, data.noise).unrepeated(), np.arange(rec.settings.lmax_phi + 1)
@@ -118,12 +118,12 @@ def both_maps(rec, data, name, options):
 
 
 def timed(rec, splits, setting):
-    """The seconds of a first estimate without the calibration, and those of the calibration."""
+    """The seconds of a first estimate without the measurement, and those of the measurement."""
     stages = [(Estimators, "map_response"), (Estimators, "_trial"), (Estimators, "_control")]
     name, options = SETTINGS[setting]
-    with Stopwatch({"calibration": stages}, "cpu") as watch:
+    with Stopwatch({"measurement": stages}, "cpu") as watch:
         rec.estimate(splits, name, **options)
-    return watch.seconds[None], watch.seconds["calibration"]
+    return watch.seconds[None], watch.seconds["measurement"]
 
 
 def figures(values):
@@ -140,9 +140,9 @@ def main():
     args = parser.parse_args()
     print(hardware())
     if args.part == "response":
-        header("Survey", "Setting", "Fiducial", "Calibrated", "Error")
+        header("Survey", "Setting", "Fiducial", "Measured", "Error")
     else:
-        header("Survey", "Setting", "Seconds", "Calibration", "Share")
+        header("Survey", "Setting", "Seconds", "Measurement", "Share")
         tiny = survey("so-tp", 100)
         tl.Reconstructor(*tiny, device="cpu").iterative(tl.simulate(*tiny).splits)  # loads the kernels
     for name in args.only:

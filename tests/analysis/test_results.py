@@ -40,7 +40,7 @@ def test_what_is_written_is_read(tmp_path):
 
     found = read_results(file.path)
     assert (found.config, found.version) == (config, __version__)
-    assert found.normalisation == {"qe": "fiducial", "map": "fiducial"}
+    assert found.normalisation == {"qe": "fiducial", "map": "measured"}
     for name, one in made.items():
         assert_same(found.estimates[name], one)
     assert_same(found.pairs["map"].estimates[0, 1], made["map"])

@@ -67,7 +67,8 @@ def test_files_give_what_the_library_gives_and_healpy_reads_the_results(run, con
         assert (len(stored.history), stored.curl is None) == (len(expected.history), "map" in name)
         values, header = hp.read_map(f"out/{name}_kappa_map.fits", h=True)
         np.testing.assert_allclose(values, hp.alm2map(alm.astype(complex), 32), atol=1e-5)
-        stated = {"ESTIMATE": name, "NORMALIZ": "fiducial", "SHRINK": 50, "PIXWIN": False, "LMAX": 60}
+        stated = {"ESTIMATE": name, "SHRINK": 50, "PIXWIN": False, "LMAX": 60}
+        stated["NORMALIZ"] = "measured" if "map" in name else "fiducial"
         assert dict(header).items() >= stated.items()
     assert f"{found.estimates['map'].history[-1].distance:.3f}" in output
     assert correlations(output)["map-cross"][0] > 0.9

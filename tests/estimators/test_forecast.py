@@ -92,7 +92,9 @@ def test_the_responses_are_those_that_normalise_the_estimates(gradient_spectra):
     np.testing.assert_allclose(forecast.response("qe"), rec.quadratic(splits).response)
     ratio = forecast.signal * forecast.response("map")
     for name in ("map", "map-cross"):
-        np.testing.assert_allclose(ratio / (1 + ratio), rec.estimate(splits, name, steps=1).response)
+        np.testing.assert_allclose(
+            ratio / (1 + ratio), rec.estimate(splits, name, steps=1, fiducial=True).response
+        )
 
 
 @pytest.mark.parametrize("n", [4, 5, 9])

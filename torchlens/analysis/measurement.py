@@ -219,7 +219,7 @@ class Measuring:
             options = self.options | {"mean_field": self.shared.get(f"{name}/mean_field", False)}
             maps, potentials, distances = {}, {}, []
             for subset in weights:
-                found = rec.estimate(data, name, subset=subset, **options)
+                found = rec.estimate(data, name, subset=subset, fiducial=True, **options)
                 maps[subset] = torch.stack([alm for alm in (found.phi, found.curl) if alm is not None])
                 if found.history:
                     both = [alm for alm in (found.phi_wiener, found.curl_wiener) if alm is not None]

@@ -241,7 +241,7 @@ class Reconstruction:
         """What the header of an estimator's map says."""
         return {
             "ESTIMATE": (name, "the estimator"),
-            "NORMALIZ": (NORMALISATION, "analytic response, no Monte Carlo correction"),
+            "NORMALIZ": NORMALISATION[name.removesuffix("-cross")],
             "MEANFLD": (mean_field, "whether a mean field was subtracted"),
             "NSPLITS": self.data.n_splits,
         }

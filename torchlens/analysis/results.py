@@ -20,7 +20,11 @@ from torchlens.io import atomic
 from torchlens.io.files import PathLike, reading
 
 FORMAT_VERSION = 1
-NORMALISATION = "fiducial"  # divided by the analytic response, with no Monte Carlo correction
+# What each kind of estimate is divided by: its label, and the comment on its FITS card.
+NORMALISATION = {
+    "qe": ("fiducial", "analytic response"),
+    "map": ("measured", "response measured on simulations"),
+}
 ALM = ("phi", "phi_wiener", "curl", "mean_field", "curl_wiener", "curl_mean_field")
 DELENSED = ("t", "e", "b_template")
 
@@ -105,7 +109,7 @@ class ResultFile:
 
 
 def _write(group: Any, estimate: Estimate) -> None:
-    group.attrs["normalisation"] = NORMALISATION
+    group.attrs["normalisation"] = NORMALISATION["map" if estimate.history else "qe"][0]
     group["response"] = estimate.response
     if estimate.curl_response is not None:
         group["curl_response"] = estimate.curl_response

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from torchlens import progress
 from torchlens.estimators.ascent import Ascent
-from torchlens.estimators.calibration import Calibration
 from torchlens.estimators.estimate import Iteration
+from torchlens.estimators.map_response import MapResponse
 from torchlens.estimators.posterior import Posterior
 from torchlens.estimators.recipe import Recipe
 from torchlens.estimators.response import reciprocal
@@ -43,7 +43,7 @@ class Estimators:
         self.posterior, self.sims, self.map_sims = posterior, sims, map_sims
         coverage, stripes = posterior.noise.coverage, posterior.noise.experiment.stripes
         self.anisotropic = coverage is not None and (stripes is not None or not coverage.uniform)
-        self._calibration = Calibration(posterior)
+        self._map_response = MapResponse(posterior)
         self._means: dict[tuple, Tensor] = {}
         self._trials: dict[tuple[float, Recipe], dict[Key, Trial]] = {}
         self._narrower: dict[int, Estimators] = {}
@@ -83,7 +83,7 @@ class Estimators:
         trials = list(self._trials[share, recipe].values()) if self._simulates_map(mean_field) else []
         splits = tuple(sorted(weights.tolist())) if cross else (float(weights.sum()),)
         fixed = replace(recipe, steps=steps, tolerance=None)
-        return self._calibration.response(splits, cross, fixed, trials)
+        return self._map_response.response(splits, cross, fixed, trials)
 
     def with_lmin_b(self, lmin_b: int) -> "Estimators":
         """The same estimators without the B modes below this multipole."""

@@ -120,10 +120,10 @@ class Reconstructor:
             whole("mean_field_sims", mean_field_sims, 0, 2, 10**5),
             map_mean_field_sims and whole("map_mean_field_sims, unless 0,", map_mean_field_sims, 0, 2, 10**5),
         )
-        theory.require("unlensed", lmax_unlensed, "lmax_unlensed")
+        theory.require("unlensed", lmax_unlensed, "lmax_unlensed", experiment.components)
         theory.require("phi", lmax_phi, "lmax_phi")
         for kind in ("lensed", "gradient")[: 1 + gradient_spectra]:
-            theory.require(kind, lmax, "the QE")
+            theory.require(kind, lmax, "the QE", experiment.components)
         self.settings = Settings(
             lmax_unlensed,
             lmax_phi,
@@ -229,7 +229,7 @@ class Reconstructor:
         """The MAP. It stops within `tolerance` of the maximum, or after exactly `steps` steps.
 
         With `curl`, by default the Reconstructor's, it is the joint maximum in the potential and the curl.
-        With `fiducial` it is divided by the analytic response of Eq. 6, and not by the calibrated one.
+        With `fiducial` it is divided by the analytic response of Eq. 6, and not by the measured one.
         """
         plan = replace(
             Recipe.named(recipe, tolerance, steps), curl=bool(self.settings.curl if curl is None else curl)

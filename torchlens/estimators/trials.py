@@ -9,8 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.polynomial.chebyshev import chebfit, chebval
-from numpy.polynomial.polynomial import polyval
 from numpy.typing import NDArray
 from scipy.special import softmax
 from torch import Tensor
@@ -18,7 +16,7 @@ from torch import Tensor
 from torchlens.estimators.posterior import Posterior
 from torchlens.estimators.response import covariance, reciprocal
 from torchlens.estimators.variant import Variant
-from torchlens.model.partial_lensing import NODES, PartialLensing
+from torchlens.model.lensed_gradient import LensedGradient
 from torchlens.model.simulation import Simulator
 from torchlens.sphere import almxfl, spectrum
 
@@ -57,27 +55,14 @@ class QeNoise:
         sky = theory.matrix("lensed", qe.components, lmax)
         if "t" in qe.components:
             reach = _lmax_sky(posterior) + 1
-            sky[:, 0, 0] = LensedGradient(theory.unlensed["tt"][:reach], theory.phi[:reach], lmax).spectrum
+            phi = theory.phi[:reach]
+            sky[:, 0, 0] = LensedGradient(theory.unlensed["tt"][:reach], phi, lmax).gradient(phi)
         cause, filters = Variant().forms(sky, qe.components)[0], [[one, one] for one in qe.filters]
         self.response = covariance(qe.forms[0], cause, filters, qe.components, qe.lmax_phi)[0]
 
     def __call__(self, raw: Tensor, phi: Tensor) -> Tensor:
         """Normalised, as a potential."""
         return almxfl(raw, reciprocal(self.response)) - phi
-
-
-class LensedGradient(PartialLensing):
-    """C^{T grad T}: the correlation of the lensed T with its unlensed gradient, deflected."""
-
-    def __init__(self, tt: NDArray, phi: NDArray, lmax: int) -> None:
-        super().__init__({"tt": tt}, phi, "", lmax)
-        ell = np.arange(tt.size)
-        ladder = np.sqrt(ell * (ell + 1.0))
-        variance, anisotropy = self._deflection(phi)
-        shares = chebval(2 * variance / self._widest - 1, chebfit(NODES, np.eye(NODES.size), NODES.size - 1))
-        series = (shares * self._expand(tt * ladder, 0, 1)).sum(1)
-        lensed = self._angles.spectrum(polyval(anisotropy, series, tensor=False), 0, 1, lmax)
-        self.spectrum = lensed * reciprocal(ladder[: lmax + 1])
 
 
 def correction(trials: Sequence[Trial], posterior: Posterior, model: NDArray, at: NDArray) -> NDArray:

@@ -29,7 +29,7 @@ TOO_SMALL = 90
 SPARES = 3
 
 
-class Calibration:
+class MapResponse:
     """Each response is measured once, with seeds of its own."""
 
     def __init__(self, posterior: Posterior) -> None:

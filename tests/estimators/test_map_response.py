@@ -8,7 +8,8 @@ import torch
 import torchlens as tl
 from skies import cap, small
 from torchlens.estimators.small_sky import SmallSky
-from torchlens.estimators.trials import LensedGradient, Trial, correction
+from torchlens.estimators.trials import Trial, correction
+from torchlens.model.lensed_gradient import LensedGradient
 from torchlens.model.mocks import Mocks
 from torchlens.model.random import white_alm
 from torchlens.model.simulation import convergence
@@ -16,7 +17,7 @@ from torchlens.sphere import almxfl, resize, spectrum
 
 
 def amplitudes(rec, pairs, edges, **options):
-    """Of the calibrated and the fiducial MAP in bands of L, on pairs of skies with opposite potentials."""
+    """Of the measured and the fiducial MAP in bands of L, on pairs of skies with opposite potentials."""
     data = rec.prepare(tl.simulate(rec.theory, rec.experiment, 2, device="cpu").splits)
     mocks, lmax, sums = Mocks(rec.theory, data.noise), rec.experiment.lmax, 0
     for index in range(pairs):
@@ -45,8 +46,8 @@ def amplitudes(rec, pairs, edges, **options):
 def test_the_map_follows_its_input_where_the_fiducial_one_does_not(preset, k, changes, options):
     experiment = tl.Experiment.preset(preset, **changes).shrunk(k)
     rec = tl.Reconstructor(tl.Theory.planck2018().shrunk(k), experiment, device="cpu")
-    calibrated, fiducial = amplitudes(rec, 1, np.array([100, 600, 1200]) // k, **options)
-    np.testing.assert_allclose(calibrated, 1, atol=0.03)
+    measured, fiducial = amplitudes(rec, 1, np.array([100, 600, 1200]) // k, **options)
+    np.testing.assert_allclose(measured, 1, atol=0.03)
     assert fiducial.max() < 0.9
 
 
@@ -55,8 +56,8 @@ def test_the_mean_fields_skies_measure_what_the_holes_of_a_mask_take():
     mask = cap(pixels, 0.7) * (np.random.default_rng(0).random(pixels.shape) > 0.03)
     theory, experiment = small("s4-p", 46, pixel_window=False, mask=mask)
     rec = tl.Reconstructor(theory, experiment, device="cpu", mean_field_sims=2)
-    calibrated, fiducial = amplitudes(rec, 1, [5, 50], cross=False, steps=1)
-    assert calibrated == pytest.approx(1, abs=0.03) and fiducial < 0.94
+    measured, fiducial = amplitudes(rec, 1, [5, 50], cross=False, steps=1)
+    assert measured == pytest.approx(1, abs=0.03) and fiducial < 0.94
 
 
 def test_a_response_is_measured_once_and_only_when_asked_for(monkeypatch):
@@ -107,5 +108,5 @@ def test_noise_that_the_qe_shares_drops_out_of_the_fit():
 
 def test_the_gradient_spectrum_is_that_of_camb():
     theory = tl.Theory.planck2018()
-    found = LensedGradient(theory.unlensed["tt"][:5001], theory.phi[:5001], 3000).spectrum
+    found = LensedGradient(theory.unlensed["tt"][:5001], theory.phi[:5001], 3000).gradient(theory.phi[:5001])
     np.testing.assert_allclose(found[2:], theory.gradient["tt"][2:3001], rtol=0.004)
