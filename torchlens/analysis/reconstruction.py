@@ -99,7 +99,7 @@ class Reconstruction:
         self._true_kappa = stored_truth(config) if found.sky is None else found.sky.kappa.cpu()
         own = section.given("mean_field_sims", "map_mean_field_sims", "whole_sphere")
         build = partial(Reconstructor, theory, **config.settings, **own, **config.backend)
-        self.reconstructor = build(self.experiment)
+        self.reconstructor = build(experiment=self.experiment)
         iterative = any(name.startswith("map") for name in config.estimators)
         if iterative:
             self.reconstructor.settings.require_map()
@@ -124,7 +124,7 @@ class Reconstruction:
             self.agreement = agreement(self.data) if section.compare_spectra else Agreement({})
         if self.agreement.foregrounds:
             self.experiment = self.experiment.replace(**self.agreement.foregrounds)
-            self.reconstructor = build(self.experiment)
+            self.reconstructor = build(experiment=self.experiment)
             self.data = self.reconstructor.prepare(found.splits, **others)
         self.gains = self.agreement.gains if section.calibrate else {}
         self.data = divided(self.data, self.gains)
