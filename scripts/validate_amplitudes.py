@@ -30,7 +30,14 @@ CASES = {name: {"preset": name} for name in ("act-t", "so-t", "so-tp", "s4-p")}
 CASES["masked"] = {"preset": "so-t", "noise_t": 8.0, "beam_fwhm": 2.0, "lmin": 300}
 # The potential's power and the CMB's over the fiducial, the foregrounds in uK^2 at l = 3000, and whether the
 # config states them. Foregrounds add a scatter that only the last two skies share.
-SKIES = ((1, 1, 0, False), (1.2, 1, 0, False), (1, 1.05, 0, False), (1, 1, 22, False), (1, 1, 22, True))
+SKIES = {
+    "fiducial": (1, 1, 0, False),
+    "potential": (1.2, 1, 0, False),
+    "cmb": (1, 1.05, 0, False),
+    "foregrounds": (1, 1, 22, False),
+    "stated": (1, 1, 22, True),
+}
+PAIRS = {"potential": "fiducial", "cmb": "fiducial", "foregrounds": "fiducial", "stated": "foregrounds"}
 
 
 class Case:
@@ -55,10 +62,10 @@ class Case:
         config |= {"experiment": self.keys | stated, "data": {"splits": paths}}
         return tl.run(config | {"run": run | {"report": False}})
 
-    def amplitudes(self, seed, estimators):
-        """For each of SKIES and each estimator, freed of the cosmic variance of the sky's potential."""
-        found = np.zeros((len(SKIES), len(estimators)))
-        for index, (potential, cmb, level, stated) in enumerate(SKIES):
+    def amplitudes(self, seed, estimators, skies):
+        """For each of these SKIES and each estimator, freed of the cosmic variance of the sky's potential."""
+        found = np.zeros((len(skies), len(estimators)))
+        for index, (potential, cmb, level, stated) in enumerate(map(SKIES.get, skies)):
             experiment = self.experiment.replace(**foregrounds(self.shrink, level))
             sky = tl.simulate(self.theory.theory(potential, cmb).shrunk(self.shrink), experiment, seed=seed)
             result = self.run(sky, seed, estimators, foreground_files(self.folder, level) if stated else {})
@@ -92,33 +99,27 @@ def main():
     parser.add_argument("--estimators", nargs="+", default=list(tl.ESTIMATORS))
     parser.add_argument("--shrink", type=int, default=25)
     parser.add_argument("--skies", type=int, default=12)
+    parser.add_argument("--foregrounds", action="store_true", help="only that pair, in a FOLDER of its own")
     arguments = parser.parse_args()
     names, found = arguments.estimators, []
+    skies = ["fiducial", "foregrounds"] if arguments.foregrounds else list(SKIES)
     arguments.folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         case = Case(arguments.case, arguments.shrink, Path(scratch))
         for seed in range(arguments.skies):
             file = arguments.folder / f"{arguments.case}_{arguments.shrink}_{'_'.join(names)}_{seed}.npy"
             if not file.exists():
-                np.save(file, case.amplitudes(seed, names))
+                np.save(file, case.amplitudes(seed, names, skies))
             found.append(np.load(file))
 
     def mean(values):
         return f"{values.mean():.3f} ± {values.std(ddof=1) / len(values) ** 0.5:.3f}"
 
-    header(
-        "case",
-        "estimator",
-        "skies",
-        "fiducial",
-        "potential x 1.2",
-        "CMB x 1.05",
-        "foregrounds",
-        "over stated",
-    )
-    for name, (fiducial, *others) in zip(names, np.transpose(found, (2, 1, 0)), strict=True):
-        paired = [*(1 + one - fiducial for one in others[:-1]), 1 + others[-2] - others[-1]]
-        row(arguments.case, name, len(found), *map(mean, [fiducial, *paired]))
+    header("case", "estimator", "skies", "fiducial", *(f"1 + {sky} - {PAIRS[sky]}" for sky in skies[1:]))
+    for name, amplitudes in zip(names, np.transpose(found, (2, 1, 0)), strict=True):
+        of = dict(zip(skies, amplitudes, strict=True))
+        paired = [1 + of[sky] - of[PAIRS[sky]] for sky in skies[1:]]
+        row(arguments.case, name, len(found), *map(mean, [of["fiducial"], *paired]))
 
 
 if __name__ == "__main__":
