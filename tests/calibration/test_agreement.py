@@ -133,3 +133,12 @@ def test_bright_sources_are_refused_unless_the_estimator_is_blind_to_them():
 def test_unusual_surveys_pass(survey):
     found = judged(*survey, tl.simulate(*survey, seed=1).splits)
     assert not found.foregrounds and not found.gains
+
+
+@pytest.mark.parametrize("k", [16, 25, 40])
+def test_real_maps_are_not_taken_for_a_small_sky_with_foregrounds(k):
+    theory, experiment = small("so-t", k)
+    real = tl.Experiment.preset("so-t", lmin=2, lmax=experiment.lmax)
+    for seed in range(3):
+        with pytest.raises(tl.InputError, match="`shrink`"):
+            judged(theory, experiment, tl.simulate(tl.Theory.planck2018(), real, seed=seed).splits)

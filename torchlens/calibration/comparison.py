@@ -114,17 +114,19 @@ class Comparison:
 
     def _check_splits(self, field: str) -> None:
         powers, errors = self.split_powers[field]
-        for index in np.argsort(-np.abs(powers - np.median(powers)))[:1] if len(powers) > 2 else ():
-            others = np.delete(powers, index).mean()
-            if abs(powers[index] - others) > SPLIT_RANGE * abs(others) + SURE * errors[index]:
-                raise SplitError(
-                    "spectra",
-                    (int(index),),
-                    f"In {field}, split {index} shares {powers[index]:.2f} of the expected power with the "
-                    f"other splits, and they share {others:.2f}.",
-                    "It is of another sky, or has another frame, pixel ordering, polarisation convention or "
-                    "gain than they have.",
-                )
+        if len(powers) < 3:  # neither of two can be singled out
+            return
+        index = int(np.abs(powers - np.median(powers)).argmax())
+        others = np.delete(powers, index).mean()
+        if abs(powers[index] - others) > SPLIT_RANGE * abs(others) + SURE * errors[index]:
+            raise SplitError(
+                "spectra",
+                (index,),
+                f"In {field}, split {index} shares {powers[index]:.2f} of the expected power with the other "
+                f"splits, and they share {others:.2f}.",
+                "It is of another sky, or has another frame, pixel ordering, polarisation convention or gain "
+                "than they have.",
+            )
 
     def _check_sources(self, field: str) -> None:
         spin, rows = (0 if field == "T" else 2), self.shapes[field].bands.rows
@@ -161,10 +163,8 @@ class Comparison:
         shape = self.shapes[field]
         bands, best, freed = shape.bands, shape.best, shape.best_with_beam
         peaks = ~bands.is_b
-        error = (bands.expected**2 / shape.variance)[peaks].sum() ** -0.5
-        error = max(error, self.gains[field].error(self.spectra))
-        powers = best.power, freed.power, shape.stated.power
-        if max(powers) < 1 / GAIN_RANGE - SURE * error or min(powers) > GAIN_RANGE + SURE * error:
+        allowed = float(np.clip(best.power, 1 / GAIN_RANGE, GAIN_RANGE))
+        if shape.fit(power=allowed).chi2 - best.chi2 > SURE**2:
             self._refuse(
                 f"In {field}, the splits share {best.power:.2g} times the power of the fiducial CMB.",
                 "If that is not their calibration, they are misread or hold no common sky. " + MISREAD,
