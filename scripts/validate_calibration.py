@@ -3,21 +3,31 @@
 python scripts/validate_calibration.py mistakes    what `run` makes of the mistakes that analysts make
 python scripts/validate_calibration.py sound       whether any sound sky is refused
 python scripts/validate_calibration.py scatter     what fitting the gain costs in the amplitude's error
+python scripts/validate_calibration.py cost        the time that the comparison takes
 """
 
 import argparse
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import healpy as hp
 import numpy as np
 from footprints import survey
-from measure import header, row
+from measure import hardware, header, measured, row
 
 import torchlens as tl
 from torchlens.analysis.inputs import healpix_for
 from torchlens.io import write_map
+
+COSTED = (
+    ("full", "s4-p", 16),
+    ("full", "s4-p", 1),
+    ("wide", "s4-p", 4),
+    ("wide", "so-t", 3),
+    ("deep", "s4-p", 2),
+)
 
 
 def power_law(shrink, level, slope):
@@ -214,6 +224,31 @@ def scatter(arguments):
         row(preset, level, plain.std(), f"{fitted.std() / plain.std():.2f} +- {error:.2f}")
 
 
+def cost(_):
+    print(hardware())
+    header("survey", "shrink", "prepare, s", "agreement, s", "its peak, GiB", "first cross-only QE, s")
+    for footprint, preset, shrink in COSTED:
+        if footprint == "full":
+            theory, experiment = (
+                tl.Theory.planck2018().shrunk(shrink),
+                tl.Experiment.preset(preset).shrunk(shrink),
+            )
+        else:
+            theory, experiment = survey(footprint, shrink, 7, preset)
+        rec, splits = tl.Reconstructor(theory, experiment), tl.simulate(theory, experiment).splits
+        data, preparing, _ = measured(partial(rec.prepare, splits))
+        del splits
+        _, comparing, peak = measured(partial(tl.agreement, data))
+        row(
+            f"{footprint} {preset}",
+            shrink,
+            preparing,
+            comparing,
+            peak,
+            measured(partial(rec.quadratic, data))[1],
+        )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parts = parser.add_subparsers(required=True)
@@ -226,5 +261,6 @@ if __name__ == "__main__":
             command.add_argument("--presets", nargs="+", default=["so-t", "s4-p"])
         if function is mistakes:
             command.add_argument("--only", nargs="+", choices=MISTAKES)
+    parts.add_parser("cost").set_defaults(function=cost)
     arguments = parser.parse_args()
     arguments.function(arguments)
