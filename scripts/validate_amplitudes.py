@@ -37,7 +37,7 @@ SKIES = {
     "foregrounds": (1, 1, 22, False),
     "stated": (1, 1, 22, True),
 }
-PAIRS = {"potential": "fiducial", "cmb": "fiducial", "foregrounds": "fiducial", "stated": "foregrounds"}
+PAIRS = [(sky, "fiducial") for sky in ("potential", "cmb", "foregrounds")] + [("foregrounds", "stated")]
 
 
 class Case:
@@ -115,10 +115,11 @@ def main():
     def mean(values):
         return f"{values.mean():.3f} ± {values.std(ddof=1) / len(values) ** 0.5:.3f}"
 
-    header("case", "estimator", "skies", "fiducial", *(f"1 + {sky} - {PAIRS[sky]}" for sky in skies[1:]))
+    pairs = [pair for pair in PAIRS if set(pair) <= set(skies)]
+    header("case", "estimator", "skies", "fiducial", *(f"1 + {sky} - {other}" for sky, other in pairs))
     for name, amplitudes in zip(names, np.transpose(found, (2, 1, 0)), strict=True):
         of = dict(zip(skies, amplitudes, strict=True))
-        paired = [1 + of[sky] - of[PAIRS[sky]] for sky in skies[1:]]
+        paired = [1 + of[sky] - of[other] for sky, other in pairs]
         row(arguments.case, name, len(found), *map(mean, [of["fiducial"], *paired]))
 
 
