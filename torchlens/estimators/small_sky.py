@@ -20,7 +20,7 @@ from torchlens.sphere.pixels import Healpix
 # Each range of multipoles keeps at least this many.
 LEAST_RANGE = 6
 # What the filter may leave in a QE that only starts a MAP or cancels its noise, as a share of that noise.
-QE_ERROR = 0.05
+ROUGH_QE_ERROR = 0.05
 
 Weights = tuple[float, ...]  # the shares of some splits in the co-add of all; none for a sky without noise
 
@@ -61,8 +61,8 @@ class SmallSky:
             chosen = Legs(self._mocks.observed(sky, key, 0.0), 0.0)
         chosen.shelf = []
         ascent, phi = Ascent(posterior, chosen, recipe, None), resize(phi, posterior.lmax_phi)
-        maximum, history = ascent.maximum(QE_ERROR)
-        noise = self._qe_noise(posterior.quadratic(chosen, QE_ERROR)[0], phi)
+        maximum, history = ascent.maximum(ROUGH_QE_ERROR)
+        noise = self._qe_noise(posterior.quadratic(chosen, ROUGH_QE_ERROR)[0], phi)
         return Trial.of(maximum[0] if recipe.curl else maximum, phi, noise, len(history))
 
     def correction(self, trials: list[Trial], cross: bool, curl: bool, lmax_phi: int) -> NDArray:
